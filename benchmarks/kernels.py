@@ -1,0 +1,68 @@
+"""Our products against torch's float32 and bfloat16, activation rounding included.
+
+    python benchmarks/kernels.py [--kernel avx2]
+
+Contenders take turns, and each call reads the next of several copies of its weight, so that weights come from
+memory as they do in a model, not from the cache. Figures are medians.
+"""
+
+import argparse
+import statistics
+import time
+from functools import partial
+
+import torch
+from torch.nn.functional import linear
+
+from octavo.kernels import cpu
+from octavo.methods import rtn
+from octavo.scheme import Scheme
+
+SCHEMES = [Scheme("w8a8"), Scheme("w8a16"), Scheme("w8a16", 128), Scheme("fp8")]
+
+
+def contenders(weight: torch.Tensor, kernel: str, copies: int) -> dict[str, tuple[torch.dtype, list[partial]]]:
+    found = {}
+    for name, dtype in (("float32", torch.float32), ("bfloat16", torch.bfloat16)):
+        found[name] = dtype, [partial(linear, weight=weight.to(dtype, copy=True)) for _ in range(copies)]
+    for scheme in SCHEMES:
+        rounded = rtn.quantize(weight, scheme, torch.bfloat16)
+        found[str(scheme)] = (
+            torch.float32,
+            [partial(cpu.linear, packed=cpu.pack(rounded, kernel)) for _ in range(copies)],
+        )
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--kernel", default=cpu.chosen(), choices=cpu.available())
+    parser.add_argument("--rows", type=int, nargs="+", default=[1, 16, 256])
+    parser.add_argument("-k", type=int, default=4096)
+    parser.add_argument("-n", type=int, default=6144)
+    parser.add_argument("--copies", type=int, default=6)
+    parser.add_argument("--rounds", type=int, default=7)
+    args = parser.parse_args()
+
+    torch.manual_seed(0)
+    products = contenders(torch.randn(args.n, args.k), args.kernel, args.copies)
+    print(f"K {args.k}, N {args.n}, kernel {args.kernel}, {cpu.threads()} threads, torch {torch.__version__}\n")
+    print("| Rows | Product | ms | Times float32 | Times bfloat16 |\n|---|---|---|---|---|")
+    for rows in args.rows:
+        x = torch.randn(rows, args.k)
+        seconds: dict[str, list[float]] = {name: [] for name in products}
+        for _ in range(args.rounds):
+            for name, (dtype, calls) in products.items():
+                cast = x.to(dtype)
+                for call in calls:
+                    start = time.perf_counter()
+                    call(cast)
+                    seconds[name].append(time.perf_counter() - start)
+        median = {name: statistics.median(times) for name, times in seconds.items()}
+        for name, taken in median.items():
+            ratios = " | ".join(f"{median[peer] / taken:.2f}" for peer in ("float32", "bfloat16"))
+            print(f"| {rows} | {name} | {taken * 1e3:.2f} | {ratios} |")
+
+
+if __name__ == "__main__":
+    main()

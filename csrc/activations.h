@@ -1,0 +1,97 @@
+// Rounds a row of activations into the words that the tiles broadcast. Plain loops, which the compiler vectorises
+// for the instruction set of the file that includes them; the anonymous namespace keeps those copies apart.
+#pragma once
+
+#include <cstring>
+
+#include "kernel.h"
+
+namespace octavo {
+namespace {
+
+template <class To, class From>
+inline To bits_as(From from) {
+    static_assert(sizeof(To) == sizeof(From));
+    To to;
+    std::memcpy(&to, &from, sizeof to);
+    return to;
+}
+
+inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+// The scale that takes the largest magnitude to `limit`. Comparing bits lets NaN win, so it reaches the output.
+inline float scale_of(const float* x, int64_t count, float limit) {
+    int32_t top = 0;
+    for (int64_t i = 0; i < count; ++i) {
+        const int32_t magnitude = bits_as<int32_t>(x[i]) & 0x7fffffff;
+        top = magnitude > top ? magnitude : top;
+    }
+    const float scale = bits_as<float>(top) / limit, smallest = 0x1p-126f;
+    return scale < smallest ? smallest : scale;
+}
+
+// Nearest, ties to even, for |x| < 2^22. Unlike a cast, it is defined for NaN.
+inline int32_t nearest(float x) { return int32_t(bits_as<uint32_t>(x + 0x1.8p23f) - 0x4b400000u); }
+
+// Per-token int8, as compressed-tensors defines it: the largest magnitude goes to 127.5.
+struct Int8 {
+    static constexpr float kLimit = 127.5f;
+    static constexpr bool kPerToken = true, kExact = true;
+    static int32_t round(float x) {
+        const int32_t code = nearest(x);
+        return code > 127 ? 127 : code;
+    }
+};
+
+// Weight-only products hold activations in 16 bits, scaled per segment so that an outlier coarsens only its own.
+struct Int16 {
+    static constexpr float kLimit = 32767.f;
+    static constexpr bool kPerToken = false, kExact = false;
+    static int32_t round(float x) { return nearest(x); }
+};
+
+// Per-token E4M3, kept as a float. Adding 1.5 * 2^20 times the leading bit leaves three bits after it.
+struct Float8 {
+    static constexpr float kLimit = 448.f;
+    static constexpr bool kPerToken = true, kExact = false;
+    static float round(float x) {
+        const int32_t exponent = bits_as<int32_t>(x) & 0x7f800000, subnormal = (127 - 6) << 23;
+        const float shift = bits_as<float>(exponent > subnormal ? exponent : subnormal) * 0x1.8p20f;
+        return (x + shift) - shift;
+    }
+};
+
+// The upper half of a float, which is exact for E4M3 values.
+struct Bfloat16 {
+    uint16_t bits;
+    explicit Bfloat16(float x) : bits(uint16_t(bits_as<uint32_t>(x) >> 16)) {}
+};
+
+template <class P>
+void prepare(const Job& job, int64_t row) {
+    using Rounding = typename P::Rounding;
+    using Value = typename P::Value;
+    const int64_t group = job.k / job.groups, span = job.steps * (4 / sizeof(Value));
+    const float* x = job.x + row * job.k;
+    float scale = Rounding::kPerToken ? scale_of(x, job.k, Rounding::kLimit) : 0;
+    int64_t row_sum = 0;
+    for (int64_t segment = 0; segment < job.groups * job.parts; ++segment) {
+        const int64_t start = least(segment % job.parts * span, group), count = least(span, group - start);
+        const float* __restrict from = x + segment / job.parts * group + start;
+        Value* __restrict to = reinterpret_cast<Value*>(job.words + (segment * job.rows + row) * job.steps);
+        if (!Rounding::kPerToken) scale = scale_of(from, count, Rounding::kLimit);
+        uint32_t sum = 0;  // unsigned, because the codes of a row with NaN are arbitrary and may wrap
+        for (int64_t i = 0; i < count; ++i) {
+            const auto code = Rounding::round(from[i] / scale);
+            to[i] = Value(code);
+            if constexpr (Rounding::kExact) sum += code;
+        }
+        for (int64_t i = count; i < span; ++i) to[i] = Value(0);
+        job.row_scales[segment * job.rows + row] = scale;
+        row_sum += int32_t(sum);
+    }
+    job.row_sums[row] = row_sum;
+}
+
+}  // namespace
+}  // namespace octavo

@@ -1,0 +1,166 @@
+// The products, written once. An instruction set describes each of them in a struct P:
+//
+//   Rounding, Value   how activations are rounded, and the type they are held in; a word is 4 bytes of Values
+//   Sum               the vector that accumulates: 32-bit integers or floats
+//   kRows, kVectors   the tile: rows by vectors of columns, all held in registers
+//   kSpan             most K values summed in a register before they move to the totals
+//   kOffset, kGain    decode() gives (weight + kOffset) * kGain
+//   decode(codes)     one vector of weights, laid out like the words
+//   dot(sum, w, a)    sum + the products in each 32-bit lane
+#pragma once
+
+#include <type_traits>
+
+#include "activations.h"
+
+namespace octavo {
+namespace {
+
+template <class T, int N>
+struct VectorOf {
+    typedef T type __attribute__((vector_size(N * sizeof(T))));
+};
+template <class T, int N>
+using Vector = typename VectorOf<T, N>::type;
+
+template <class V>
+inline V load(const void* from) {
+    V vector;
+    std::memcpy(&vector, from, sizeof vector);
+    return vector;
+}
+
+template <class P>
+struct Shape {
+    static constexpr int kLanes = sizeof(typename P::Sum) / 4, kDepth = 4 / sizeof(typename P::Value);
+    static constexpr int kPanel = kLanes * P::kVectors, kStepBytes = kPanel * kDepth;
+    using Words = Vector<int32_t, kLanes>;
+    // Doubles hold integer sums exactly up to 2^53, so W8A8 is exact at any width.
+    using Total = std::conditional_t<P::Rounding::kExact, double, float>;
+};
+
+// One segment of one panel, against a few rows.
+template <class P>
+struct Tile {
+    const uint8_t* codes;
+    typename Shape<P>::Words* decoded;
+    const uint32_t* words;
+    const float *row_scales, *scales;
+    typename Shape<P>::Total* totals;
+    int64_t steps;
+    uintptr_t ahead;  // codes to prefetch; an integer, because it runs past the end of the weight
+    int64_t ahead_stride;
+};
+
+// The first tile of a segment decodes the weights, and keeps them if more tiles follow.
+enum class Weights { kDecode, kDecodeAndKeep, kKept };
+
+template <class P, Weights kWeights, int kRows = P::kRows>
+void multiply_tile(const Tile<P>& tile, int rows) {
+    if constexpr (kRows > 1)
+        if (rows < kRows) return multiply_tile<P, kWeights, kRows - 1>(tile, rows);
+    using S = Shape<P>;
+    const Tile<P> t = tile;  // a copy that no store below can alias, so it stays in registers
+    typename P::Sum sums[kRows][P::kVectors] = {};
+    for (int64_t step = 0; step < t.steps; ++step) {
+        __builtin_prefetch(reinterpret_cast<const void*>(t.ahead + step * t.ahead_stride), 0, 2);
+        typename S::Words w[P::kVectors];
+#pragma GCC unroll 8
+        for (int v = 0; v < P::kVectors; ++v) {
+            auto& kept = t.decoded[step * P::kVectors + v];
+            const uint8_t* codes = t.codes + step * S::kStepBytes + v * S::kLanes * S::kDepth;
+            w[v] = kWeights == Weights::kKept ? kept : P::decode(codes);
+            if (kWeights == Weights::kDecodeAndKeep) kept = w[v];
+        }
+#pragma GCC unroll 8
+        for (int r = 0; r < kRows; ++r) {
+            const auto a = typename S::Words{} + load<int32_t>(t.words + r * t.steps + step);
+#pragma GCC unroll 8
+            for (int v = 0; v < P::kVectors; ++v) sums[r][v] = P::dot(sums[r][v], w[v], a);
+        }
+    }
+
+    using Totals = Vector<typename S::Total, S::kLanes>;
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r)
+#pragma GCC unroll 8
+        for (int v = 0; v < P::kVectors; ++v) {
+            Totals part = __builtin_convertvector(sums[r][v], Totals);
+            if constexpr (!P::Rounding::kExact) part *= t.row_scales[r] * load<Totals>(t.scales + v * S::kLanes);
+            auto* totals = t.totals + r * S::kPanel + v * S::kLanes;
+            part += load<Totals>(totals);
+            std::memcpy(totals, &part, sizeof part);
+        }
+}
+
+template <class P>
+void write_panel(const Job& job, int64_t panel, const typename Shape<P>::Total* totals) {
+    constexpr int kPanel = Shape<P>::kPanel;
+    const int64_t first = panel * kPanel, columns = least(kPanel, job.n - first);
+    for (int64_t row = 0; row < job.rows; ++row, totals += kPanel) {
+        const double offset = double(P::kOffset * job.row_sums[row]);
+        if (job.sums) {
+            for (int64_t c = 0; c < columns; ++c) job.sums[row * job.n + first + c] = int64_t(totals[c] - offset);
+            continue;
+        }
+        float* __restrict out = job.out + row * job.n + first;
+        for (int64_t c = 0; c < columns; ++c)
+            if constexpr (P::Rounding::kExact)
+                out[c] = float(totals[c] - offset) * (job.row_scales[row] * job.scales[first + c]);
+            else
+                out[c] = totals[c] * (1 / P::kGain);
+        if (job.bias)
+            for (int64_t c = 0; c < columns; ++c) out[c] += job.bias[first + c];
+    }
+}
+
+template <class P>
+void multiply(const Job& job, int64_t panel, void* scratch) {
+    using S = Shape<P>;
+    auto* totals = static_cast<typename S::Total*>(scratch);
+    std::memset(totals, 0, job.rows * S::kPanel * sizeof *totals);
+    const int64_t segments = job.groups * job.parts, bytes = job.steps * S::kStepBytes;
+    const int tiles = int((job.rows + P::kRows - 1) / P::kRows);
+
+    Tile<P> tile;
+    tile.steps = job.steps;
+    tile.decoded = reinterpret_cast<typename S::Words*>(static_cast<double*>(scratch) + kBatchRows * S::kPanel);
+    // The tiles of a segment share the prefetching of the next, so that memory stays busy while they compute.
+    tile.ahead_stride = (S::kStepBytes + tiles - 1) / tiles;
+    for (int64_t segment = 0; segment < segments; ++segment) {
+        tile.codes = job.codes + (panel * segments + segment) * bytes;
+        tile.scales = job.scales + (panel * job.groups + segment / job.parts) * S::kPanel;
+        tile.ahead = reinterpret_cast<uintptr_t>(tile.codes) + bytes;
+        for (int i = 0, row = 0; i < tiles; ++i) {
+            const int rows = (int(job.rows) - row) / (tiles - i);
+            tile.words = job.words + (segment * job.rows + row) * job.steps;
+            tile.row_scales = job.row_scales + segment * job.rows + row;
+            tile.totals = totals + row * S::kPanel;
+            if (tiles == 1)
+                multiply_tile<P, Weights::kDecode>(tile, rows);
+            else if (i == 0)
+                multiply_tile<P, Weights::kDecodeAndKeep>(tile, rows);
+            else
+                multiply_tile<P, Weights::kKept>(tile, rows);
+            tile.ahead += job.steps * tile.ahead_stride;
+            row += rows;
+        }
+    }
+    write_panel<P>(job, panel, totals);
+}
+
+// What most products share.
+struct Plain {
+    static constexpr int kOffset = 0;
+    static constexpr float kGain = 1;
+    // The longest that W8A16 allows: 512 * 128 * 32767 < 2^31.
+    static constexpr int kSpan = 512;
+};
+
+template <class P>
+constexpr Product product() {
+    return {Shape<P>::kPanel, Shape<P>::kDepth, P::kSpan, prepare<P>, multiply<P>};
+}
+
+}  // namespace
+}  // namespace octavo

@@ -1,0 +1,29 @@
+"""Take a Hugging Face model to 8 bits, and see that it works before you deploy it.
+
+The names in `__all__` are the public interface; every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from octavo.errors import OctavoError
+
+if TYPE_CHECKING:
+    from octavo.pipeline.quantize import quantize
+    from octavo.recipe import Recipe
+    from octavo.runtime.load import load
+
+__all__ = ["OctavoError", "Recipe", "load", "quantize"]
+
+# Imported on first use, so that `octavo --help` does not wait for torch.
+_HOMES = {"Recipe": "recipe", "load": "runtime.load", "quantize": "pipeline.quantize"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'octavo' has no attribute {name!r}")
+    return getattr(import_module(f"octavo.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,35 @@
+"""Errors that a user can act on. Each message names the cause and the remedy."""
+
+import errno
+
+
+class OctavoError(Exception):
+    """Bad input (`exit_status` 2) or a result that failed a check (`exit_status` 1)."""
+
+    exit_status = 2
+
+
+class VerdictError(OctavoError):
+    """The work ran, and its result is not fit to use."""
+
+    exit_status = 1
+
+
+def summary(error: BaseException) -> str:
+    """Another library's error, short enough to quote."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return " ".join(lines[:2])[:300].rstrip(".") or type(error).__name__
+
+
+def some(names: list[str], most: int = 3) -> str:
+    """The first few names, and a count of the rest."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def explain(error: OSError) -> OctavoError:
+    cause = f"{error.strerror}: {error.filename}" if error.filename else summary(error)
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT) or "space" in str(error)
+    return OctavoError(
+        f"{cause}. {'Free some disk space' if full else 'Check the path and its permissions'}, then run again."
+    )

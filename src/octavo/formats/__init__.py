@@ -1,0 +1,1 @@
+"""Checkpoint layouts: what each can hold, and how it is written and read."""

@@ -1,0 +1,1 @@
+"""Matrix products on 8-bit weights."""

@@ -1,0 +1,1 @@
+"""Comparing a checkpoint with its original, and reporting the result."""

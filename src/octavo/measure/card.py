@@ -1,0 +1,72 @@
+"""The model card, drawn from the manifest."""
+
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import yaml
+
+from octavo.files import open_text, size_text
+from octavo.manifest import Manifest
+from octavo.recipe import Recipe, scheme_of
+
+CARD = "README.md"
+SOURCE_CARD = "README.source.md"
+
+MAX_METADATA = 1 << 18
+_INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
+
+
+def render(manifest: Manifest, folder: Path) -> str:
+    """The card for the checkpoint in `folder`. It names no local path, because cards get published."""
+    source = manifest.source
+    model = source.name if source.revision else Path(source.name).name
+    metadata = _inherited(folder / SOURCE_CARD)
+    if source.revision:
+        metadata |= {"base_model": source.name, "base_model_relation": "quantized"}
+    metadata["tags"] = ["octavo", manifest.recipe.format, manifest.recipe.scheme]
+
+    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
+    environment.filters |= {"text": _text, "size": size_text, "basename": lambda path: Path(path).name}
+    command = shlex.join(
+        ["octavo", "quantize", f"{model}@{source.revision}" if source.revision else model, "-o", "DIR"]
+    )
+    command += "".join(f" {shlex.quote(flag)}" for flag in _flags(manifest.recipe))
+    return environment.from_string(Path(__file__).with_name("card.md.jinja").read_text(encoding="utf-8")).render(
+        dict(manifest),
+        metadata=yaml.safe_dump(metadata, sort_keys=False),
+        model=model,
+        scheme=scheme_of(manifest.recipe),
+        quantized=sum(scheme != "float" for scheme in manifest.layers.values()),
+        command=command,
+        fence="`" * max([3, *(len(run) + 1 for run in re.findall("`+", command))]),
+        source_card=SOURCE_CARD if SOURCE_CARD in manifest.files else None,
+    )
+
+
+def _flags(recipe: Recipe) -> list[str]:
+    flags = ["--scheme", recipe.scheme, "--smooth" if recipe.smooth else "--no-smooth"]
+    for key, value in recipe.model_dump(exclude_defaults=True, exclude={"scheme", "smooth"}).items():
+        for item in value if isinstance(value, tuple) else [value]:
+            flags += [f"--{key.replace('_', '-')}", Path(item).name if key == "calib" else str(item)]
+    return flags
+
+
+def _inherited(card: Path) -> dict[str, Any]:
+    """The licence and the like, from the source's card. One that does not parse is still copied, so it is no error."""
+    try:
+        with open_text(card) as file:
+            front = re.match(r"\s*---\n(.*?)\n---", file.read(MAX_METADATA), re.DOTALL)
+        # With no tags resolved, every scalar is text: the language `no` stays Norwegian.
+        found = yaml.load(front[1], yaml.BaseLoader) if front else None
+    except (OSError, ValueError, RecursionError, yaml.YAMLError):
+        return {}
+    values = {key: found[key] for key in _INHERITED if key in found} if isinstance(found, dict) else {}
+    return {key: value for key, value in values.items() if value and all(isinstance(item, str) for item in value)}
+
+
+def _text(value: object) -> str:
+    """Markdown that shows as exactly this text, on one line."""
+    return re.sub(r"[\\`*_\[\]<>|#&~$]", r"\\\g<0>", " ".join(str(value).split()))

@@ -1,0 +1,1 @@
+"""Float weights to equivalent float weights (smooth), and to codes (rtn)."""

@@ -1,0 +1,1 @@
+"""Reading a Hugging Face model and running it one block at a time."""

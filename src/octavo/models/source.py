@@ -1,0 +1,142 @@
+"""Finding a model's folder, on disk or on the Hub, and telling its weights from its other files."""
+
+import os
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from huggingface_hub import HfApi, constants, snapshot_download
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.utils import tqdm
+
+from octavo.errors import OctavoError, summary
+from octavo.files import read_json, size_text
+from octavo.progress import console
+
+# In the order of transformers' preference.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+_HUB_ID = re.compile(r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>.+))?", re.ASCII)
+_WEIGHTS = re.compile(
+    r"\.(safetensors|bin|pth?|ckpt|pkl|h5|msgpack|ot|gguf|onnx(_data)?|tflite|mlmodel|npz|nemo)(\.index\.json)?$"
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    folder: Path
+    name: str  # the Hub id, or the absolute path
+    revision: str | None
+    config: dict[str, Any]
+    listed: tuple[str, ...]  # every file, downloaded or not
+
+
+def locate(model: str | os.PathLike[str]) -> Source:
+    """Find the model and read its config. Nothing else is downloaded until `fetch`."""
+    text = os.fspath(model)
+    path = Path(text).expanduser()
+    if text and path.is_dir():
+        folder = path.resolve()
+        return Source(folder, str(folder), None, _config(folder, text), _list(folder))
+    if path.is_file():
+        raise OctavoError(f"{text} is a file. Give the model's folder, which holds config.json and the weights.")
+    hub_id = _HUB_ID.fullmatch(text)
+    if not hub_id or isinstance(model, os.PathLike):
+        raise OctavoError(f"There is no folder {text!r}. Give a model's folder, or a Hub id such as owner/name.")
+    folder = _download(hub_id["repo"], hub_id["revision"], ["config.json"])
+    config = _config(folder, text)
+    return Source(folder, hub_id["repo"], folder.name, config, _list(folder))
+
+
+def fetch(source: Source) -> Source:
+    """Download one set of weights and the side files, unless they are on disk already."""
+    if source.revision is None:
+        return source
+    try:
+        info = HfApi().model_info(source.name, revision=source.revision, files_metadata=True)
+    except Exception:  # Offline: what the cache lacks is reported when it is opened.
+        return source
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
+    wanted = side_files(tuple(sizes))
+    if entry := next((name for name in WEIGHT_FILES if name in sizes), None):
+        _download(source.name, source.revision, [entry])
+        wanted += weight_files(source.folder, entry)
+    missing = [name for name in wanted if not (source.folder / name).exists()]
+    needed, free = sum(sizes.get(name, 0) for name in missing), shutil.disk_usage(source.folder).free
+    if needed > free:
+        raise OctavoError(
+            f"Downloading {source.name} needs {size_text(needed)}, and {constants.HF_HUB_CACHE} has {size_text(free)} "
+            "free. Free some space, or set HF_HOME to a larger disk."
+        )
+    if missing:
+        _download(source.name, source.revision, missing, show=console.is_terminal)
+    return Source(source.folder, source.name, source.revision, source.config, tuple(sorted(sizes)))
+
+
+def weight_files(folder: Path, entry: str) -> list[str]:
+    """The files that one of `WEIGHT_FILES` stands for."""
+    if not entry.endswith(".json"):
+        return [entry]
+    index = read_json(folder / entry).get("weight_map")
+    if not isinstance(index, dict) or not index or not all(isinstance(name, str) for name in index.values()):
+        raise OctavoError(f"{folder / entry} has no usable weight_map. Download it again.")
+    for name in index.values():
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise OctavoError(f"{folder / entry} names {name!r}, outside the model's folder. Use a sound copy.")
+    return sorted(set(index.values()))
+
+
+def side_files(names: tuple[str, ...]) -> list[str]:
+    """All but weights, and folders that hold another copy of them (onnx/, original/, checkpoint-500/)."""
+    copies = {PurePosixPath(name).parts[0] for name in names if _WEIGHTS.search(name)}
+    return [name for name in names if PurePosixPath(name).parts[0] not in copies]
+
+
+def _list(folder: Path) -> tuple[str, ...]:
+    names = []
+    for root, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".") and name != "__pycache__"]
+        paths = (Path(root, name) for name in files)
+        names += [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
+    return tuple(sorted(names))
+
+
+def _config(folder: Path, shown: str) -> dict[str, Any]:
+    if (folder / "config.json").is_file():
+        return read_json(folder / "config.json")
+    if (folder / "adapter_config.json").is_file():
+        raise OctavoError(f"{shown} is an adapter. Merge it into its base model, and give the merged model.")
+    raise OctavoError(f"{shown} has no config.json. Give a model in the Hugging Face layout.")
+
+
+def _download(repo: str, revision: str | None, names: list[str], show: bool = False) -> Path:
+    class Bar(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **{**options, "leave": False, "disable": not show})
+
+    patterns = [re.sub(r"[*?[]", r"[\g<0>]", name) for name in names]
+    try:
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns, tqdm_class=Bar))
+    except GatedRepoError:
+        raise OctavoError(
+            f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then log in with `hf auth login`."
+        ) from None
+    except RevisionNotFoundError:
+        raise OctavoError(f"{repo} has no revision {revision!r}. Give a branch, tag or commit that it has.") from None
+    except RepositoryNotFoundError:
+        raise OctavoError(
+            f"{repo} is neither a folder nor a model on the Hub. Check the spelling; for a private model, log in with "
+            "`hf auth login`."
+        ) from None
+    except Exception as error:  # The Hub client passes on its HTTP library's errors, which share no base class.
+        raise OctavoError(
+            f"{repo} is not a folder, and could not be downloaded ({summary(error)}). Check the name, your access to "
+            "it and the connection, then run again."
+        ) from None

@@ -1,0 +1,147 @@
+"""Tensors on disk, read one at a time. Nothing stays mapped, because mapped pages count as resident memory."""
+
+import json
+import math
+import pickle
+import zipfile
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from octavo.errors import OctavoError, some, summary
+from octavo.files import read_json
+from octavo.models.source import WEIGHT_FILES, weight_files
+
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+@dataclass(frozen=True)
+class Stored:
+    file: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    offset: int | None  # of its first byte; None in a pickle
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read(self) -> Tensor:
+        return self._read([(0, math.prod(self.shape))]).view(self.shape)
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        width = math.prod(self.shape[1:])
+        return self._read([(start * width, min(stop, self.shape[0]) * width)]).view(-1, *self.shape[1:])
+
+    def take(self, rows: list[int]) -> Tensor:
+        width = math.prod(self.shape[1:])
+        return self._read([(row * width, (row + 1) * width) for row in rows]).view(-1, *self.shape[1:])
+
+    def _read(self, spans: list[tuple[int, int]]) -> Tensor:
+        """Runs of elements, joined. safetensors' own slices read the whole tensor unless the file is mapped."""
+        if self.offset is None:
+            flat = _unpickle(self.file)[self.name].detach().flatten()
+            return torch.cat([flat[start:stop] for start, stop in spans])
+        size = self.dtype.itemsize
+        out = torch.empty(sum(stop - start for start, stop in spans), dtype=self.dtype)
+        buffer = out.view(torch.uint8).numpy().data
+        with self.file.open("rb") as file:
+            for start, stop in spans:
+                count = (stop - start) * size
+                file.seek(self.offset + start * size)
+                if file.readinto(buffer[:count]) != count:
+                    raise _damaged(self.file, "it shrank while it was being read")
+                buffer = buffer[count:]
+        return out
+
+
+Store = dict[str, Stored]
+
+
+def open_store(folder: Path) -> Store:
+    """Check every weight file's header, and list the tensors."""
+    entry = next((name for name in WEIGHT_FILES if (folder / name).exists()), None)
+    if entry is None:
+        raise OctavoError(f"{folder} has no weights: none of {', '.join(WEIGHT_FILES)}. Download the model again.")
+    index = read_json(folder / entry)["weight_map"] if (names := weight_files(folder, entry)) != [entry] else {}
+    store: Store = {}
+    for name in names:
+        for stored in list_file(folder / name):
+            # Where two shards hold one name, the index says which counts.
+            if stored.name not in store or index.get(stored.name) == name:
+                store[stored.name] = stored
+    if lost := [name for name in index if name not in store]:
+        raise OctavoError(f"{folder / entry} lists {some(lost)}, which no shard holds. Download the model again.")
+    return store
+
+
+def list_file(path: Path) -> list[Stored]:
+    if not path.is_file():
+        raise OctavoError(f"The shard {path} is missing. Download it again.")
+    with path.open("rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            raise OctavoError(f"{path} is a Git LFS pointer, not weights. Run `git lfs pull` in its folder.")
+    if path.suffix != ".safetensors":
+        return [Stored(path, name, tuple(value.shape), value.dtype, None) for name, value in _unpickle(path).items()]
+    try:
+        # The library checks the header's size and nesting, and that the tensors fill the file exactly.
+        with safe_open(path, "pt", backend="pread"), path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            start = file.tell()
+    except SafetensorError as error:
+        raise _damaged(path, summary(error)) from None
+    header.pop("__metadata__", None)
+    if unknown := sorted({item["dtype"] for item in header.values()} - _DTYPES.keys()):
+        raise OctavoError(f"{path} holds tensors of type {some(unknown)}. Start from the 16-bit or 32-bit original.")
+    return [
+        Stored(path, name, tuple(item["shape"]), _DTYPES[item["dtype"]], start + item["data_offsets"][0])
+        for name, item in header.items()
+    ]
+
+
+def _unpickle(path: Path) -> dict[str, Tensor]:
+    try:
+        if zipfile.is_zipfile(path):
+            tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        else:
+            tensors = _unpickle_whole(path, path.stat().st_mtime_ns)
+    except pickle.UnpicklingError:
+        raise OctavoError(
+            f"{path} is damaged, or holds Python objects besides tensors, which Octavo never loads. Use a safetensors "
+            "copy of the model."
+        ) from None
+    except Exception as error:  # A cut or garbled pickle can fail in almost any way.
+        raise _damaged(path, summary(error)) from None
+    if not isinstance(tensors, dict) or not all(isinstance(value, Tensor) for value in tensors.values()):
+        raise OctavoError(f"{path} is not a plain table of tensors. Save the model with save_pretrained.")
+    return tensors
+
+
+@lru_cache(maxsize=1)
+def _unpickle_whole(path: Path, modified: int) -> object:
+    """Files from before torch 1.6 cannot be read in parts, so the latest is kept."""
+    return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def _damaged(path: Path, reason: str) -> OctavoError:
+    return OctavoError(f"{path} is truncated or damaged ({reason}). Download it again.")

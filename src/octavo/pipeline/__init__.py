@@ -1,0 +1,1 @@
+"""The quantize job, from source files to a verified folder."""

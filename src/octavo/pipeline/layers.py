@@ -1,0 +1,118 @@
+"""Deciding which layers are quantized, before any work is done."""
+
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from octavo.errors import OctavoError, some
+from octavo.models.families import ALWAYS_FLOAT, FUSED
+from octavo.models.model import Model, linear_shape
+from octavo.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Layer:
+    module: str  # its name in the model
+    stored: str  # its name in the files
+    shape: tuple[int, int]  # N, K
+    dtype: torch.dtype
+    transposed: bool  # stored as [K, N], as GPT-2's are
+
+
+def choose(model: Model, recipe: Recipe) -> tuple[list[Layer], list[str]]:
+    """The layers to quantize, and notes for the user."""
+    layers = _candidates(model)
+    if not layers:
+        raise OctavoError(
+            f"The blocks of {model.source.name} have no plain linear layer to quantize. Use another model."
+        )
+    ignored: set[str] = set()
+    for pattern in recipe.ignore:
+        ignored |= _matching(model, pattern)
+    partners = [name for name in layers if name not in ignored and ignored & _fused_with(name)]
+    notes = (
+        [f"Also left in float, because engines fuse them with an ignored layer: {some(partners)}."] if partners else []
+    )
+    ignored.update(partners)
+    chosen = [layer for name, layer in layers.items() if name not in ignored]
+    if not chosen:
+        raise OctavoError("--ignore leaves no layer to quantize. Narrow its patterns.")
+    if recipe.group_size:
+        _check_groups(chosen, recipe.group_size)
+    return chosen, notes
+
+
+def float_names(model: Model, chosen: list[Layer]) -> list[str]:
+    """Every name under which a loader might look for a linear layer that stays float."""
+    quantized = {name for layer in chosen for name in (layer.module, layer.stored)}
+    modules = dict(model.skeleton.named_modules(remove_duplicate=False))
+    names = [name for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D)]
+    # The files may call them something else, and hold more, such as a draft head that only vLLM builds.
+    tables = {
+        model.stored_as.get(f"{name}.weight") for name, module in modules.items() if isinstance(module, nn.Embedding)
+    }
+    for key, stored in model.store.items():
+        if key.endswith(".weight") and len(stored.shape) == 2 and key not in tables:
+            names.append(key.removesuffix(".weight"))
+        elif len(stored.shape) == 3 and (stacked := re.match(r".*experts\.", key)):
+            names.append(f"re:{re.escape(stacked[0])}.*")
+    return [name for name in dict.fromkeys(names) if name not in quantized]
+
+
+def _candidates(model: Model) -> dict[str, Layer]:
+    uses = Counter(model.stored_as.values())
+    found = {}
+    for block in model.blocks:
+        for name, module in model.skeleton.get_submodule(block).named_modules(prefix=block):
+            shape, key = linear_shape(module), model.stored_as.get(f"{name}.weight", "")
+            # A weight that is tied, or that transformers rearranges on loading, could not be read back with scales.
+            if shape and key.endswith(".weight") and uses[key] == 1 and not ALWAYS_FLOAT.intersection(name.split(".")):
+                stored = key.removesuffix(".weight")
+                found[name] = Layer(name, stored, shape, model.store[key].dtype, isinstance(module, Conv1D))
+    return found
+
+
+def _matching(model: Model, pattern: str) -> set[str]:
+    """The modules that a pattern names. A name or glob may leave out its first parts, and covers what it contains."""
+    # Names in the files count too; those of tensors that the model never loads stand for no module.
+    aliases = {key.rpartition(".")[0]: "" for key in model.store}
+    aliases |= {key.rpartition(".")[0]: name.rpartition(".")[0] for name, key in model.stored_as.items()}
+    aliases |= {name: name for name, _ in model.skeleton.named_modules() if name}
+    if pattern.startswith("re:"):
+        found = {module for name, module in aliases.items() if re.match(pattern[3:], name)}
+    else:
+        glob = pattern.removesuffix(".weight")
+        forms = glob, f"*.{glob}", f"{glob}.*", f"*.{glob}.*"
+        found = {module for name, module in aliases.items() if any(fnmatchcase(name, form) for form in forms)}
+    if not found:
+        example = get_close_matches(pattern, aliases, 1, cutoff=0)[0]
+        raise OctavoError(
+            f"--ignore {pattern!r} matches no module. Give a name such as {example}, a glob, or re:PATTERN, which is "
+            "matched from the start of the name."
+        )
+    return found
+
+
+def _fused_with(name: str) -> set[str]:
+    parent, _, leaf = name.rpartition(".")
+    return {f"{parent}.{other}" for group in FUSED if leaf in group for other in group}
+
+
+def _check_groups(layers: list[Layer], size: int) -> None:
+    misfit = next((layer for layer in layers if layer.shape[1] % size), None)
+    if misfit:
+        common = math.gcd(*(layer.shape[1] for layer in layers))
+        sizes = [n for n in (32, 64, 128) if common % n == 0] or [n for n in range(1, common + 1) if common % n == 0][
+            -3:
+        ]
+        raise OctavoError(
+            f"--group-size {size} does not divide {misfit.shape[1]}, the input width of {misfit.module}. Use "
+            f"{' or '.join(map(str, sizes))}, or drop it for one scale a channel."
+        )

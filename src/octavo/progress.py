@@ -1,0 +1,47 @@
+"""One progress bar on a terminal's standard error, and log lines elsewhere."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+log = logging.getLogger("octavo")
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+LINE_SECONDS = 15
+
+# Takes what is being done now, and how much of the total it is. It is called before that work.
+Step = Callable[[str, float], None]
+
+
+def silent(doing: str, amount: float) -> None:
+    """A `Step` for callers that show no progress."""
+
+
+@contextmanager
+def bar(total: float) -> Iterator[Step]:
+    columns = TextColumn("{task.description:<34}"), BarColumn(), TaskProgressColumn(), TextColumn("{task.fields[left]}")
+    display = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+    task = display.add_task("Starting", total=total, left="")
+    started = printed = time.monotonic()
+    done = 0.0
+
+    def step(doing: str, amount: float) -> None:
+        nonlocal done, printed
+        now = time.monotonic()
+        left = f"{timedelta(seconds=round((now - started) * max(total - done, 0) / done))} left" if done else ""
+        display.update(task, description=doing, completed=done, left=left)
+        if not console.is_terminal and done and now - printed >= LINE_SECONDS:
+            log.info("%s: %d%%, %s", doing, 100 * done / total, left)
+            printed = now
+        done += amount
+
+    if console.is_terminal:
+        with display:
+            yield step
+    else:
+        yield step

@@ -1,0 +1,57 @@
+"""Answering one prompt."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import TextStreamer
+
+from octavo.errors import OctavoError
+from octavo.kernels import cpu
+from octavo.models import architecture
+from octavo.models.source import locate
+from octavo.progress import log
+from octavo.runtime.load import assemble, open_checkpoint
+from octavo.texts.tokens import encode_chat
+
+
+def answer(checkpoint: str, prompt: str, max_tokens: int, emit: Callable[[str], None]) -> dict[str, Any]:
+    """Pass the answer to `emit` piece by piece. Decoding follows the checkpoint's generation_config.json."""
+    if not prompt.strip():
+        raise OctavoError("The prompt is empty. Give some text.")
+    opened = open_checkpoint(locate(checkpoint))
+    tokenizer = architecture.tokenizer(opened.source)
+    if tokenizer.chat_template:
+        ids = encode_chat(tokenizer, [{"role": "user", "content": prompt}], add_generation_prompt=True)
+    else:
+        log.info("This model has no chat template, so it continues the prompt as plain text.")
+        ids = tokenizer.encode(prompt, verbose=False)
+    context = architecture.context_length(opened.skeleton)
+    if len(ids) >= context:
+        raise OctavoError(f"The prompt has {len(ids):,} tokens, and the model's context is {context:,}. Shorten it.")
+
+    model = assemble(opened)
+    log.info("Kernel: %s, %d threads", cpu.chosen(), cpu.threads())
+
+    class Streamer(TextStreamer):
+        def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+            emit(text)
+
+    started = time.perf_counter()
+    inputs = torch.tensor([ids])
+    output = model.generate(  # type: ignore[operator]
+        inputs,
+        attention_mask=torch.ones_like(inputs),
+        max_new_tokens=min(max_tokens, context - len(ids)),
+        num_beams=1,
+        streamer=Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+    )[0, len(ids) :]
+    return {
+        "text": tokenizer.decode(output, skip_special_tokens=True),
+        "prompt_tokens": len(ids),
+        "tokens": len(output),
+        "seconds": time.perf_counter() - started,
+        "kernel": cpu.chosen(),
+        "threads": cpu.threads(),
+    }

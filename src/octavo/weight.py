@@ -1,0 +1,23 @@
+"""The one quantized weight that methods make, and that formats and kernels take."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from octavo.scheme import Scheme
+
+
+@dataclass(frozen=True)
+class QuantizedWeight:
+    codes: Tensor  # [N, K], of `code_dtype(scheme)`
+    scales: Tensor  # [N, groups], finite and positive, in the model's stored dtype
+    scheme: Scheme
+
+    def dequantize(self) -> Tensor:
+        grouped = self.codes.float().unflatten(1, (self.scales.shape[1], -1))
+        return (grouped * self.scales.float()[:, :, None]).flatten(1)
+
+
+def code_dtype(scheme: Scheme) -> torch.dtype:
+    return torch.float8_e4m3fn if scheme.name == "fp8" else torch.int8
