@@ -6,13 +6,15 @@ Contenders take turns, and each call reads the next of several copies of its wei
 memory as they do in a model, not from the cache. Figures are medians.
 """
 
-import argparse
 import statistics
 import time
+from collections.abc import Callable
 from functools import partial
 
+import common
 import torch
 from torch.nn.functional import linear
+from torch.utils import mkldnn
 
 from octavo.kernels import cpu
 from octavo.methods import rtn
@@ -21,10 +23,13 @@ from octavo.scheme import Scheme
 SCHEMES = [Scheme("w8a8"), Scheme("w8a16"), Scheme("w8a16", 128), Scheme("fp8")]
 
 
-def contenders(weight: torch.Tensor, kernel: str, copies: int) -> dict[str, tuple[torch.dtype, list[partial]]]:
+def contenders(weight: torch.Tensor, kernel: str, copies: int) -> dict[str, tuple[torch.dtype, list[Callable]]]:
     found = {}
     for name, dtype in (("float32", torch.float32), ("bfloat16", torch.bfloat16)):
         found[name] = dtype, [partial(linear, weight=weight.to(dtype, copy=True)) for _ in range(copies)]
+    # torch's default for float32 is MKL. Its oneDNN path, with the weight converted beforehand, can be much quicker.
+    layers = [mkldnn.to_mkldnn(torch.nn.Linear(*weight.T.shape, bias=False)) for _ in range(copies)]
+    found["float32, oneDNN"] = torch.float32, layers
     for scheme in SCHEMES:
         rounded = rtn.quantize(weight, scheme, torch.bfloat16)
         found[str(scheme)] = (
@@ -35,7 +40,7 @@ def contenders(weight: torch.Tensor, kernel: str, copies: int) -> dict[str, tupl
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = common.parser(__doc__)
     parser.add_argument("--kernel", default=cpu.chosen(), choices=cpu.available())
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 16, 256])
     parser.add_argument("-k", type=int, default=4096)
@@ -47,7 +52,7 @@ def main() -> None:
     torch.manual_seed(0)
     products = contenders(torch.randn(args.n, args.k), args.kernel, args.copies)
     print(f"K {args.k}, N {args.n}, kernel {args.kernel}, {cpu.threads()} threads, torch {torch.__version__}\n")
-    print("| Rows | Product | ms | Times float32 | Times bfloat16 |\n|---|---|---|---|---|")
+    print("| Rows | Product | ms | Times the faster float32 | Times bfloat16 |\n|---|---|---|---|---|")
     for rows in args.rows:
         x = torch.randn(rows, args.k)
         seconds: dict[str, list[float]] = {name: [] for name in products}
@@ -59,8 +64,9 @@ def main() -> None:
                     call(cast)
                     seconds[name].append(time.perf_counter() - start)
         median = {name: statistics.median(times) for name, times in seconds.items()}
+        peers = min(median["float32"], median["float32, oneDNN"]), median["bfloat16"]
         for name, taken in median.items():
-            ratios = " | ".join(f"{median[peer] / taken:.2f}" for peer in ("float32", "bfloat16"))
+            ratios = " | ".join(f"{peer / taken:.2f}" for peer in peers)
             print(f"| {rows} | {name} | {taken * 1e3:.2f} | {ratios} |")
 
 

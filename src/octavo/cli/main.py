@@ -3,16 +3,30 @@
 import os
 import sys
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperGroup
 
 import octavo
 from octavo.cli import printing
 from octavo.progress import log
 
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            # The parser's errors, whose class typer does not export. It goes on to print them on standard error.
+            if "--json" in sys.argv and hasattr(error, "format_message"):
+                printing.print_json({"ok": False, "error": error.format_message()})
+            raise
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Take a Hugging Face model to 8 bits, and see that it works before you deploy it.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,

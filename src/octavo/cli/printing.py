@@ -44,7 +44,7 @@ def reporting(as_json: bool) -> Iterator[None]:
 def fail(message: str, status: int, as_json: bool) -> int:
     console.print(message if status == INTERRUPTED else f"Error: {message}", style="red")
     if as_json:
-        print(json.dumps({"ok": False, "error": message}))
+        print_json({"ok": False, "error": message})
     return status
 
 

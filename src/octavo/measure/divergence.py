@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from octavo.models.model import Model
-from octavo.models.walk import Call, Walker, embedding_and_head, hidden_states, real_tokens
+from octavo.models.walk import Call, Walker, embedding_and_head, hidden_states, load_block, real_tokens
 from octavo.progress import Step, silent
 
 # Logits held at once for each model: 128 MiB, whatever the vocabulary.
@@ -36,7 +36,7 @@ def divergence(original: Model, quantized: Model, samples: list[list[int]], step
     def features(walker: Walker, label: str, rate: float) -> Tensor:
         def visit(index: int, call: Call) -> Any:
             step(f"Scoring the {label}, block {index + 1}", tokens * rate * original.size(original.blocks[index]))
-            return call(walker.block(index))
+            return call(load_block(walker.model, index))
 
         return walker.features(samples, visit)
 
@@ -57,13 +57,12 @@ def divergence(original: Model, quantized: Model, samples: list[list[int]], step
 
 def block_errors(original: Model, quantized: Model, samples: list[list[int]]) -> dict[str, float]:
     """Each quantized block's relative error on the original's own input, so that none inherits another's blame."""
-    first, second = Walker(original), Walker(quantized)
     real = real_tokens(samples)
     errors = {}
 
     def visit(index: int, call: Call) -> Any:
-        actual = hidden_states(call(second.block(index)))
-        output = call(first.block(index))
+        actual = hidden_states(call(load_block(quantized, index)))
+        output = call(load_block(original, index))
         expected = hidden_states(output)
         # By token, because a few tokens with huge activations would hide all the others.
         by_token = (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-30)
@@ -71,5 +70,5 @@ def block_errors(original: Model, quantized: Model, samples: list[list[int]]) ->
         errors[original.blocks[index]] = error if math.isfinite(error) else math.inf
         return output
 
-    first.features(samples, visit)
+    Walker(original).features(samples, visit)
     return errors

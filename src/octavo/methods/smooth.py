@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from octavo.models.families import Site
 
-# How much of the imbalance between activations and weights is evened out; at 0.5 they share it equally.
-STRENGTH = 0.5
+# Rounding a token costs (its peak)^2 times the weights' energy. With the peak taken as a fourth-power norm, the
+# scale that minimises that product is activation^(2/3) / column^(1/3).
+STRENGTH = 2 / 3
 # No channel moves further than this from the typical one, which keeps float16 activations in range.
 LIMIT = 64.0
 
@@ -23,14 +24,13 @@ LIMIT = 64.0
 def observe(block: nn.Module, sites: Sequence[Site]) -> Iterator[dict[Site, Tensor]]:
     """Sum each input channel's fourth power over the tokens that pass through the block.
 
-    Each token is first divided by its own peak, as the engine will do. Plain channel maxima would follow a few
-    tokens with huge activations, whose size per-token scales already absorb.
+    Each token is first brought to unit length, because the engine scales each on its own. Plain channel maxima would
+    follow a few tokens with huge activations, whose size those scales already absorb.
     """
     sums: dict[Site, Tensor] = {}
 
     def add(site: Site, module: nn.Module, args: tuple[Tensor, ...]) -> None:
-        x = args[0].flatten(0, -2).abs()
-        x /= x.amax(1, keepdim=True).clamp_min(1e-30)
+        x = nn.functional.normalize(args[0].flatten(0, -2), eps=1e-30)
         sums[site] = sums.get(site, 0) + x.square_().square_().sum(0)
 
     with ExitStack() as hooks:
@@ -49,9 +49,13 @@ def fold(block: nn.Module, sums: Mapping[Site, Tensor], dtypes: Mapping[str, tor
         if weight.ndim == 1:
             # A norm's gain is stored in 16 bits. Rounding it first lets the readers make up for that exactly.
             gain = (weight / scale).to(dtypes[f"{site.source}.weight"]).float()
-            scale = torch.where(gain.isfinite() & (gain != 0), weight / gain, 1)
-        for parameter in source.values():
-            parameter.div_(scale.view(-1, *[1] * (parameter.ndim - 1)))
+            usable = gain.isfinite() & (gain != 0)
+            scale = torch.where(usable, weight / gain, 1)
+            weight.copy_(torch.where(usable, gain, weight))
+        else:
+            weight.div_(scale[:, None])
+        if (bias := source.get(f"{site.source}.bias")) is not None:
+            bias.div_(scale)
         for name in site.readers:
             block.get_parameter(f"{name}.weight").mul_(scale[_channels(block, site)])
 

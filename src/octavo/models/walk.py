@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 from torch.nn.utils.rnn import pad_sequence
 
+from octavo.models.floats import accelerate, linear
 from octavo.models.model import Model, fill
 
 HEAD_SLICE_ELEMENTS = 1 << 23
@@ -50,9 +50,6 @@ class Walker:
         self._shell = fill(model, "", skip | {f"{self._embedding}.weight", f"{self._head}.weight"})
         self._shell.get_submodule(self._embedding).register_forward_pre_hook(self._read_rows)
         self._last: tuple[list[list[int]], Any]
-
-    def block(self, index: int) -> nn.Module:
-        return fill(self.model, self.model.blocks[index])
 
     def features(self, samples: list[list[int]], visit: Visit) -> Tensor:
         """Walk a batch up to the output head. Gives the head's input, [tokens, width], without the padding."""
@@ -119,6 +116,10 @@ class Walker:
             logits[:, start : start + step] = linear(features, weight.rows(start, start + step).float())
         bias = self._shell.get_submodule(self._head).bias
         return logits if bias is None else logits.add_(bias)  # type: ignore[arg-type]
+
+
+def load_block(model: Model, index: int) -> nn.Module:
+    return accelerate(fill(model, model.blocks[index]))
 
 
 def embedding_and_head(model: Model) -> tuple[str, str]:

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from octavo.errors import OctavoError, VerdictError
 from octavo.formats import compressed_tensors
 from octavo.methods import rtn, smooth
-from octavo.models.model import Model, fill
+from octavo.models.model import Model
 from octavo.models.store import list_file
-from octavo.models.walk import Call, Walker
+from octavo.models.walk import Call, Walker, load_block
 from octavo.pipeline.job import Job, Shard, rescaled
 from octavo.pipeline.workspace import Workspace
 from octavo.progress import Step
@@ -96,7 +96,7 @@ def _block(job: Job, index: int, samples: list[Sample]) -> dict[str, Tensor]:
 def _smooth(job: Job, index: int, samples: list[Sample]) -> dict[str, Tensor]:
     """Take the samples through the block, smooth it and prove it unchanged. Gives the tensors that changed."""
     model, name = job.model, job.model.blocks[index]
-    block = fill(model, name)
+    block = load_block(model, index)
     for parameter, value in block.named_parameters(name):
         _require_finite(model, model.stored_as[parameter], value)
 

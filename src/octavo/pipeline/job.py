@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from octavo.errors import OctavoError
+from octavo.errors import OctavoError, some
 from octavo.manifest import Tensors
 from octavo.models import architecture
 from octavo.models.families import FAMILIES, Site
@@ -59,6 +59,9 @@ def prepare(source: Source, recipe: Recipe, verify: bool) -> Job:
     if recipe.calib and not recipe.smooth:
         notes.append("--calib was not used: rounding without smoothing needs no data.")
         recipe = recipe.model_copy(update={"calib": ()})
+    owners = _owners(model)
+    if unused := [key for key in model.store if key not in owners and key not in model.duplicates]:
+        notes.append(f"Copied as they are, because transformers does not load them: {some(unused)}.")
     loaders = ["octavo", "vllm", "transformers"]
     if any(layer.transposed for layer in chosen):
         loaders.remove("transformers")
@@ -78,7 +81,7 @@ def prepare(source: Source, recipe: Recipe, verify: bool) -> Job:
     sites = model.family.sites if model.family and recipe.smooth else ()
     # Smoothing helps only a reader that is quantized.
     useful = [[s for s in sites if any(f"{block}.{r}" in quantized for r in s.readers)] for block in model.blocks]
-    contents = _contents(model)
+    contents = [[key for key, name in owners.items() if name.startswith(f"{block}.")] for block in model.blocks]
     shards = _shards(model, recipe, by_weight, contents)
     return Job(model, recipe, by_weight, useful, contents, shards, calibration, scoring, loaders, notes)
 
@@ -128,10 +131,10 @@ def _checked(model: Model, samples: Samples) -> Samples:
     return samples
 
 
-def _contents(model: Model) -> list[list[str]]:
+def _owners(model: Model) -> dict[str, str]:
+    """For each tensor that the model loads, a parameter that it goes into."""
     owners = {key: name for name, key in model.stored_as.items()}
-    owners |= {key: name for name, conversion in model.converted.items() for key in conversion.sources}
-    return [[key for key, name in owners.items() if name.startswith(f"{block}.")] for block in model.blocks]
+    return owners | {key: name for name, conversion in model.converted.items() for key in conversion.sources}
 
 
 def _shards(model: Model, recipe: Recipe, quantized: dict[str, Layer], contents: list[list[str]]) -> list[Shard]:

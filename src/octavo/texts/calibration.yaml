@@ -118,6 +118,24 @@
     Federations add a further difficulty, because each state or province has an elected government of its own. Education and policing are usually left to them, while defence, currency and foreign affairs belong to the union. Amending the arrangement typically requires a two-thirds majority, a referendum, or both.
 
     Religious institutions faced the same question much earlier. Medieval monasteries elected their abbots, held land under royal charter and appealed to Rome against the local bishop; Buddhist and Islamic foundations likewise guarded their endowments from rulers who were short of money. Historians disagree about how far these precedents shaped later ideas of limited government, but few doubt that they kept alive the notion of a law that binds even the king.
+- text: |
+    Q: I've repotted my fig tree and now it's dropping leaves. Did I kill it?
+
+    A: Almost certainly not. Figs sulk whenever anything changes, whether it's the pot, the light or a draught from a new direction. Scratch the bark with a fingernail: if it's green underneath, the plant is alive. Water only when the top two inches of soil feel dry, don't feed it for a month, and above all resist the urge to move it again. (Ask me how I know.)
+
+    EDIT: thanks everyone, there's a new bud!
+
+    Transcript, episode 12:
+    HOST: So, um, you were saying that you'd never actually sailed before?
+    GUEST: Never. Not once. I mean, I'd been on a pedalo.
+    HOST: [laughs] Right, right. And you just, what, bought a boat?
+    GUEST: Well, half a boat. The other half belonged to my neighbour, who, it turned out, hadn't sailed either. So that first summer was mostly, you know, apologising to people in the harbour.
+- text: |
+    The two ships of the class were laid down in 1911 and completed shortly before the outbreak of war. They were 142.6 metres (467 ft 10 in) long overall, displaced 5,440 tonnes at normal load and carried a crew of 27 officers and 391 men. Twelve coal-fired boilers supplied a pair of steam turbines, giving a top speed of 26 knots. The lead ship spent most of her career escorting convoys; she struck a mine on 3 February 1917 but was towed to port, repaired, and finally sold for scrap in 1926.
+
+    Route 58 is a state highway that runs 23.4 miles (37.7 km) from the coast to the county seat. It begins at an intersection with Main Street, heads northeast through woodland and crosses the railroad on a two-lane bridge. The road was paved in the 1930s and has changed little since.
+
+    St Mary's Church, at its eastern end, is built of limestone with a slate roof, and consists of a nave, a chancel and a west tower. The font is Norman; the stained glass dates from a Victorian restoration.
 
 # Chat
 - messages:
@@ -348,6 +366,22 @@
         v.erase(std::unique(v.begin(), v.end()), v.end());
         return v;
     }
+- text: |
+    diff --git a/src/cache.ts b/src/cache.ts
+    @@ -14,7 +14,9 @@ export class Cache<K, V> {
+       get(key: K): V | undefined {
+    -    return this.map.get(key);
+    +    const entry = this.map.get(key);
+    +    if (entry && entry.expires < Date.now()) this.map.delete(key);
+    +    return entry?.value;
+       }
+
+    #!/usr/bin/env bash
+    set -euo pipefail
+    for file in "$@"; do
+      [[ -f "$file" ]] || { echo "missing: $file" >&2; continue; }
+      gzip -9 -c "$file" > "${file%.*}.gz"
+    done
 
 # Mathematics
 - text: |

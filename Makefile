@@ -1,0 +1,46 @@
+PYTHON ?= python3
+# The release that the published figures were measured with. Octavo itself takes 2.11 and later.
+TORCH ?= torch==2.13.0
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+
+BIN := .venv/bin
+NATIVE := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
+
+.PHONY: demo test test-engines test-full lint
+
+demo: .venv/installed
+	$(BIN)/octavo quantize $(MODEL) -o out/demo --overwrite
+	$(BIN)/octavo run out/demo "What is the capital of France, and what is it known for?" --max-tokens 64
+
+test: .venv/installed-dev
+	$(BIN)/pytest -q
+
+test-engines: .venv/installed-dev .venv-vllm/installed
+	$(BIN)/pytest -q -m "engines and not full"
+
+test-full: .venv/installed-dev .venv-vllm/installed
+	$(BIN)/pytest -q -m full
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/created:
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Octavo needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q "$(TORCH)"
+	touch $@
+
+.venv/installed: $(NATIVE) | .venv/created
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/installed-dev: $(NATIVE) | .venv/created
+	$(BIN)/pip install -q -e ".[dev]"
+	touch .venv/installed $@
+
+.venv-vllm/installed: tests/engines/install-vllm tests/engines/vllm-pins.txt
+	sh tests/engines/install-vllm "$(PYTHON)" .venv-vllm
+	touch $@

@@ -1,0 +1,43 @@
+"""What the benchmarks share: running Octavo or its peer as a whole process."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    peak_gib: float  # maximum resident set size
+    stdout: str
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+
+
+def run(*command: object) -> Run:
+    """A child's peak starts from its parent's size, so call this from a process that has not imported torch."""
+    started = time.perf_counter()
+    with subprocess.Popen([str(part) for part in command], stdout=subprocess.PIPE, text=True) as process:
+        stdout = process.stdout.read() if process.stdout else ""
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"Failed: {command}")
+    return Run(time.perf_counter() - started, usage.ru_maxrss / 2**20, stdout)
+
+
+def quantize(model: object, out: Path, *flags: object) -> tuple[Run, dict]:
+    result = run(sys.executable, "-m", "octavo", "quantize", model, "-o", out, "--overwrite", "--json", *flags)
+    return result, json.loads(result.stdout)
+
+
+def peer(python: Path, model: object, out: Path, recipe: str, *flags: object) -> Run:
+    return run(python, Path(__file__).with_name("peer.py"), model, out, recipe, *flags)

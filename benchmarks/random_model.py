@@ -1,0 +1,52 @@
+"""Writes a random bfloat16 model for a config.json, one module at a time, with SmolLM2's tokenizer."""
+
+import json
+from pathlib import Path
+
+import common
+import torch
+import transformers
+from safetensors.torch import save_file
+
+
+def main() -> None:
+    parser = common.parser(__doc__)
+    parser.add_argument("config", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("layers", type=int)
+    args = parser.parse_args()
+
+    raw = json.loads(args.config.read_text())
+    text = raw.get("text_config", raw)
+    text["num_hidden_layers"] = args.layers
+    if "layer_types" in text:
+        text["layer_types"] = text["layer_types"][: args.layers]
+    args.out.mkdir()
+    transformers.AutoTokenizer.from_pretrained(common.SMOLLM).save_pretrained(args.out)
+    (args.out / "config.json").write_text(json.dumps(raw))
+    config = transformers.AutoConfig.from_pretrained(args.out)
+    with torch.device("meta"):
+        model = getattr(transformers, raw["architectures"][0])._from_config(config, dtype=torch.bfloat16)
+
+    torch.manual_seed(0)
+    index = {}
+    for number, (prefix, module) in enumerate(model.named_modules()):
+        if not list(module.parameters(recurse=False)):
+            continue
+        module.to_empty(device="cpu", recurse=False)
+        owner = model.model.visual if "visual" in prefix else model
+        owner._init_weights(module)
+        tensors = {name: value.data for name, value in module.named_parameters(prefix, recurse=False)}
+        # As GPT-2 starts its training. Without it, a deep random model amplifies any rounding as no trained one does.
+        for name, value in tensors.items():
+            if name.removesuffix(".weight").endswith(("o_proj", "out_proj", "down_proj")):
+                value /= (2 * args.layers) ** 0.5
+        file = f"model-{number:05}.safetensors"
+        save_file(tensors, args.out / file, {"format": "pt"})
+        index |= dict.fromkeys(tensors, file)
+        module.to_empty(device="meta", recurse=False)
+    (args.out / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
+
+
+if __name__ == "__main__":
+    main()

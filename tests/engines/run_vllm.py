@@ -1,0 +1,65 @@
+"""Runs checkpoints in vLLM. This file runs in vLLM's own environment, where Octavo is not installed.
+
+usage: run_vllm.py REQUESTS.json, a list of {"model", "prompt", "answer"}. Each result goes to its "answer" file.
+"""
+
+import fcntl
+import json
+import multiprocessing
+import os
+import socket
+import struct
+import sys
+from pathlib import Path
+
+LOOPBACK_ONLY = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+}
+GET_FLAGS, SET_FLAGS, UP = 0x8913, 0x8914, 1
+
+
+def raise_loopback():
+    """A new network namespace starts with its loopback down, and `ip` may not be installed."""
+    with socket.socket() as handle:
+        _, flags = struct.unpack("16sH22x", fcntl.ioctl(handle, GET_FLAGS, struct.pack("16sH22x", b"lo", 0)))
+        if not flags & UP:
+            fcntl.ioctl(handle, SET_FLAGS, struct.pack("16sH22x", b"lo", flags | UP))
+
+
+def run(vllm, request):
+    engine = vllm.LLM(
+        request["model"],
+        enforce_eager=True,
+        max_model_len=128,
+        max_num_batched_tokens=512,
+        max_num_seqs=4,
+        kv_cache_memory_bytes=256 << 20,
+        gpu_memory_utilization=0.1,
+    )
+    prompt = request["prompt"]
+    (result,) = engine.generate({"prompt_token_ids": prompt}, vllm.SamplingParams(temperature=0, prompt_logprobs=0))
+    logprobs = [step[token].logprob for token, step in zip(prompt[1:], result.prompt_logprobs[1:], strict=True)]
+    Path(request["answer"]).write_text(json.dumps({"text": result.outputs[0].text, "logprobs": logprobs}))
+    engine.llm_engine.engine_core.shutdown()
+
+
+def main():
+    os.environ.update(LOOPBACK_ONLY)
+    raise_loopback()
+    import vllm
+
+    vllm.LLM  # noqa: B018  Importing takes longer than a run, so it is done once, before forking.
+    for request in json.loads(Path(sys.argv[1]).read_text()):
+        process = multiprocessing.get_context("fork").Process(target=run, args=(vllm, request))
+        process.start()
+        process.join()
+
+
+if __name__ == "__main__":
+    main()

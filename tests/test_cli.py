@@ -1,0 +1,46 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from typer.main import get_command
+
+from octavo import Recipe
+from octavo.cli.main import app
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["--version"], ["quantize", "--help"], ["run", "--help"]])
+def test_help_does_not_import_torch(arguments):
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "octavo", *arguments], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert result.returncode == 0 and "octavo" in result.stdout
+    assert "typer" in imported and not imported & {"torch", "transformers"}
+
+
+def test_every_recipe_key_is_a_flag_with_the_same_default():
+    defaults = {option.name: option.default for option in get_command(app).commands["quantize"].params}
+    assert {key: defaults[key] or None for key in Recipe.model_fields} == {
+        key: value or None for key, value in Recipe()
+    }
+
+
+def test_quantize_prints_the_figures(cli, original, out):
+    result = cli("quantize", original("gpt_neox"), "-o", out)
+    checked = json.loads((out / "octavo.json").read_text())["verification"]
+    assert result.exit_code == 0
+    assert all(words in result.stdout for words in (f"{checked['kl']:.4f}", f"{checked['top1']:.1%}", "kB ->"))
+    assert "plain rounding" in result.stderr
+
+
+def test_json_is_one_object(cli, original, out):
+    reply = json.loads(cli("quantize", original(), "-o", out, "--scheme", "FP8", "--json").stdout)
+    assert reply == {"ok": True, "out": str(out), **json.loads((out / "octavo.json").read_text())}
+
+
+def test_a_usage_error_is_json_too():
+    command = [sys.executable, "-m", "octavo", "quantize", "model", "--json"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert "--out" in json.loads(result.stdout)["error"]

@@ -1,0 +1,71 @@
+import pytest
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import octavo
+from octavo.methods import rtn, smooth
+from octavo.models import families
+from octavo.scheme import Scheme
+
+
+@given(
+    scheme=st.sampled_from([Scheme("w8a8"), Scheme("w8a16", 8), Scheme("fp8")]),
+    dtype=st.sampled_from([torch.bfloat16, torch.float16, torch.float32]),
+    exponent=st.integers(-44, 3),
+)
+def test_rounding_is_within_half_a_step_and_scales_are_sound(scheme, dtype, exponent):
+    torch.manual_seed(exponent)
+    weight = torch.randn(5, 32) * 10.0**exponent
+    weight[0] = 0
+    result = rtn.quantize(weight, scheme, dtype)
+    assert result.scales.dtype == dtype
+    assert (result.scales > 0).all() and result.scales.isfinite().all()
+    step = result.scales.float().repeat_interleave(32 // result.scales.shape[1], 1)
+    allowed = torch.maximum(weight.abs() / 16, step / 1024) if scheme.name == "fp8" else step / 2
+    assert ((result.dequantize() - weight).abs() <= allowed * 1.001).all()
+
+
+@pytest.mark.parametrize("model_type", tiny.FAMILIES)
+def test_smoothing_changes_every_site_and_not_the_logits(original, model_type):
+    model = tiny.pretrained(original(model_type))
+    block, sites = model.model.layers[1], families.FAMILIES[model_type].sites
+    block.input_layernorm.weight.data[3] = 0
+    before = {name: value.clone() for name, value in block.named_parameters()}
+    with torch.no_grad():
+        with smooth.observe(block, sites) as sums:
+            expected = tiny.logits(model)
+        smooth.fold(block, sums, dict.fromkeys(before, torch.bfloat16))
+
+    assert tiny.error(tiny.logits(model), expected) < 1e-5
+    for name in (f"{module}.weight" for site in sites for module in (site.source, *site.readers)):
+        assert tiny.error(block.get_parameter(name).data, before[name].data) > 0.01, name
+    gain = block.input_layernorm.weight
+    assert torch.equal(gain, gain.bfloat16().float())
+
+
+def test_smoothing_tames_outlier_channels(source, tmp_path):
+    def add_outliers(tensors):
+        for name, value in tensors.items():
+            if "layernorm" in name:
+                value[:2] *= 64
+            elif name.endswith(tuple(f"{leaf}_proj.weight" for leaf in ("q", "k", "v", "gate", "up"))):
+                value[:, :2] /= 64
+
+    tiny.edit_tensors(source, add_outliers)
+    errors = {}
+    for smoothed in True, False:
+        octavo.quantize(source, tmp_path / str(smoothed), octavo.Recipe(smooth=smoothed, samples=4), verify=False)
+        errors[smoothed] = tiny.error(
+            tiny.logits(octavo.load(tmp_path / str(smoothed))), tiny.logits(tiny.pretrained(source))
+        )
+    assert errors[True] < errors[False] / 4
+
+
+def test_a_wrong_fold_is_caught_at_run_time(source, out, monkeypatch):
+    forgetful = families.Site("post_attention_layernorm", ("mlp.gate_proj",))
+    monkeypatch.setitem(families.FAMILIES, "llama", families.Family("Llama", (forgetful,)))
+    with pytest.raises(octavo.OctavoError, match=r"Smoothing changed .* model\.layers\.0.*--no-smooth"):
+        octavo.quantize(source, out, verify=False)
+    assert not out.exists()

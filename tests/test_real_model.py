@@ -1,0 +1,40 @@
+"""The main job, on real weights from the Hub."""
+
+import json
+
+import pytest
+import tiny
+import torch
+from transformers import AutoTokenizer
+
+import octavo
+from octavo.texts import tokens
+
+
+@pytest.fixture(scope="module")
+def smollm(tmp_path_factory):
+    out = tmp_path_factory.mktemp("smollm") / "out"
+    return out, octavo.quantize(tiny.SMOLLM, out)
+
+
+def test_it_is_small_and_close_to_the_original(smollm):
+    _, record = smollm
+    assert record["weights_bytes"] < 164e6
+    # Without smoothing, KL is about 0.03.
+    assert 0 < record["verification"]["kl"] < 0.015
+    assert record["verification"]["top1"] > 0.92
+    assert len(record["source"]["revision"]) == 40
+    assert 7500 < record["calibration"][0]["tokens"] < 8500
+
+
+def test_transformers_measures_the_same_divergence(smollm):
+    out, record = smollm
+    samples = [torch.tensor([ids]) for ids in tokens.scoring(AutoTokenizer.from_pretrained(out), 512).tokens]
+    models = tiny.pretrained(tiny.SMOLLM), tiny.pretrained(out)
+    total = sum(ids.numel() * tiny.kl(*(tiny.logits(model, ids) for model in models)) for ids in samples)
+    assert record["verification"]["kl"] == pytest.approx(total / sum(ids.numel() for ids in samples), rel=0.15)
+
+
+def test_it_answers(smollm, cli):
+    result = cli("run", smollm[0], "What is the capital of France?", "--max-tokens", 12, "--json")
+    assert "Paris" in json.loads(result.stdout)["text"]

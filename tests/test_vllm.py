@@ -1,0 +1,71 @@
+"""Real vLLM runs our output. Its CPU build has no W8A16 kernel, so that scheme is not among these."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from transformers import AutoTokenizer
+
+import octavo
+
+pytestmark = pytest.mark.engines
+ROOT = Path(__file__).parent.parent
+
+
+def without_network():
+    """A prefix that leaves a command only loopback. Where the system forbids it, vLLM's own settings must do."""
+    for prefix in ["unshare", "-n"], ["unshare", "-rn"]:
+        if shutil.which("unshare") and subprocess.run([*prefix, "true"], capture_output=True).returncode == 0:
+            return prefix
+    return []
+
+
+def in_vllm(checkpoints, prompt, folder):
+    answers = [folder / f"answer-{index}.json" for index in range(len(checkpoints))]
+    requests = [
+        {"model": str(a), "prompt": prompt, "answer": str(b)} for a, b in zip(checkpoints, answers, strict=True)
+    ]
+    (folder / "requests.json").write_text(json.dumps(requests))
+    command = [ROOT / ".venv-vllm/bin/python", ROOT / "tests/engines/run_vllm.py", folder / "requests.json"]
+    subprocess.run([*without_network(), *command], check=True, timeout=300 + 200 * len(requests))
+    assert not [str(model) for model, answer in zip(checkpoints, answers, strict=True) if not answer.exists()]
+    return [json.loads(answer.read_text()) for answer in answers]
+
+
+def distance(answer, checkpoint, prompt):
+    """The mean difference between vLLM's log-probabilities of the prompt and ours, as a share of their spread."""
+    ids = torch.tensor(prompt)
+    ours = tiny.logits(octavo.load(checkpoint), ids[None]).log_softmax(1)[:-1].gather(1, ids[1:, None])[:, 0]
+    return float((torch.tensor(answer["logprobs"]) - ours).abs().mean() / ours.std())
+
+
+def test_smollm_answers_in_w8a8_and_fp8(tmp_path):
+    checkpoints = [tmp_path / "w8a8", tmp_path / "fp8"]
+    for out in checkpoints:
+        octavo.quantize(tiny.SMOLLM, out, octavo.Recipe(scheme=out.name), verify=False)
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = AutoTokenizer.from_pretrained(out).apply_chat_template(question, add_generation_prompt=True)["input_ids"]
+    for checkpoint, answer in zip(checkpoints, in_vllm(checkpoints, prompt, tmp_path), strict=True):
+        assert "Paris" in answer["text"]
+        assert distance(answer, checkpoint, prompt) < 0.1
+
+
+@pytest.mark.full
+def test_every_family_and_ignored_layers(tmp_path):
+    cases = [(model_type, {}) for model_type in (*tiny.FAMILIES, "gpt_neox", "gpt2")]
+    cases += [("llama", {"ignore": ["layers.0.*.k_proj", "down_proj"]}), ("qwen2", {"scheme": "fp8"})]
+    checkpoints = [tmp_path / f"{index}-{model_type}" for index, (model_type, _) in enumerate(cases)]
+    for out, (model_type, choices) in zip(checkpoints, cases, strict=True):
+        # vLLM's attention needs heads of 32 or more, and it has one window for all of Qwen2's layers.
+        changes = {"use_sliding_window": False} if model_type == "qwen2" else {}
+        source = tiny.save(tmp_path / f"source-{out.name}", model_type, hidden_size=128, **changes)
+        octavo.quantize(source, out, octavo.Recipe(samples=4, **choices))
+    prompt = tiny.token_ids()[0].tolist()
+    answers = in_vllm(checkpoints, prompt, tmp_path)
+    distances = {out.name: distance(answer, out, prompt) for out, answer in zip(checkpoints, answers, strict=True)}
+    # A layer that is loaded wrongly gives about 1.
+    assert max(distances.values()) < 0.2, distances
