@@ -27,4 +27,4 @@ else()
   message(WARNING "This compiler has no OpenMP, so Octavo's kernels will use one thread.")
 endif()
 
-install(TARGETS _native LIBRARY DESTINATION octavo/kernels)
+install(TARGETS _native LIBRARY DESTINATION octavo)

@@ -2,6 +2,7 @@
 #include <immintrin.h>
 
 #include "half.h"
+#include "rounding.h"
 #include "tiles.h"
 
 namespace octavo {
@@ -38,6 +39,6 @@ struct Fp8 : Plain {
 
 }  // namespace
 
-const Kernel avx2 = {product<Integer<Int8>>(), product<Integer<Int16>>(), product<Fp8>(), half};
+const Kernel avx2 = {product<Integer<Int8>>(), product<Integer<Int16>>(), product<Fp8>(), half, round_group};
 
 }  // namespace octavo

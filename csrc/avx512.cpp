@@ -2,6 +2,7 @@
 #include <immintrin.h>
 
 #include "half.h"
+#include "rounding.h"
 #include "tiles.h"
 
 namespace octavo {
@@ -51,6 +52,6 @@ struct Fp8 : Tiles {
 
 }  // namespace
 
-const Kernel avx512 = {product<W8A8>(), product<W8A16>(), product<Fp8>(), half};
+const Kernel avx512 = {product<W8A8>(), product<W8A16>(), product<Fp8>(), half, round_group};
 
 }  // namespace octavo

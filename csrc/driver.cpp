@@ -21,6 +21,8 @@ int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // Below this many multiplications, waking other threads costs more than they save.
 constexpr int64_t kThreadedWork = 1 << 16;
+// Between small weights, such as experts, idle threads would spin on the cores that read and write files.
+constexpr int64_t kThreadedRounding = 1 << 22;
 
 }  // namespace
 
@@ -61,6 +63,12 @@ void run(const Kernel& kernel, const HalfJob& job, int threads) {
     if (job.rows * job.k * job.n < kThreadedWork) threads = 1;
 #pragma omp parallel for num_threads(threads) schedule(static)
     for (int64_t column = 0; column < job.n; ++column) kernel.half(job, column);
+}
+
+void run(const Kernel& kernel, const RoundJob& job, int threads) {
+    if (job.groups * job.group_size < kThreadedRounding) threads = 1;
+#pragma omp parallel for num_threads(threads) schedule(static)
+    for (int64_t group = 0; group < job.groups; ++group) kernel.round_group(job, group);
 }
 
 }  // namespace octavo

@@ -48,14 +48,28 @@ struct HalfJob {
     bool bfloat16;
 };
 
+enum class Dtype { kFloat32, kBfloat16, kFloat16 };
+
+// Weights to codes, with one scale for each run of `group_size`. The scales are floats that `scale_dtype` holds.
+struct RoundJob {
+    const void* weights;
+    Dtype dtype, scale_dtype;
+    bool fp8;
+    int8_t* codes;
+    float* scales;
+    int64_t groups, group_size;
+};
+
 struct Kernel {
     Product w8a8, w8a16, fp8;
     void (*half)(const HalfJob&, int64_t column);
+    void (*round_group)(const RoundJob&, int64_t group);
 };
 
 extern const Kernel portable, avx2, avx512;
 
 void run(const Product& product, Job job, int threads);
 void run(const Kernel& kernel, const HalfJob& job, int threads);
+void run(const Kernel& kernel, const RoundJob& job, int threads);
 
 }  // namespace octavo

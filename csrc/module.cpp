@@ -93,6 +93,17 @@ void half_linear(const std::string& name, Array<const float, 2> x, Array<const u
     run(kernel, {x.data(), weight.data(), out.data(), rows, k, n, bfloat16}, threads);
 }
 
+void round_weight(const std::string& name, Array<const uint8_t, 2> bytes, unsigned dtype, unsigned scale_dtype, bool fp8,
+                  Array<int8_t, 2> codes, Array<float, 2> scales, int threads) {
+    const Kernel& kernel = find_kernel(name);
+    require(threads > 0 && dtype < 3 && scale_dtype < 3, "unknown dtype");
+    require(bytes.size() == codes.size() * (Dtype(dtype) == Dtype::kFloat32 ? 4 : 2), "one code for each weight");
+    require(scales.size() > 0 && codes.size() % scales.size() == 0, "the groups must divide the weight");
+    const int64_t groups = scales.size(), size = codes.size() / groups;
+    nb::gil_scoped_release unlocked;
+    run(kernel, {bytes.data(), Dtype(dtype), Dtype(scale_dtype), fp8, codes.data(), scales.data(), groups, size}, threads);
+}
+
 template <class Out>
 void define_linear(nb::module_& module, const char* name) {
     // A converted copy of `out` would swallow the result.
@@ -121,6 +132,8 @@ NB_MODULE(_native, module) {
     });
     define_linear<float>(module, "linear");
     define_linear<int64_t>(module, "sums");
+    module.def("round_weight", round_weight, "kernel"_a, "weight"_a, "dtype"_a, "scale_dtype"_a, "fp8"_a,
+               "codes"_a.noconvert(), "scales"_a.noconvert(), "threads"_a);
     module.def("half_linear", half_linear, "kernel"_a, "x"_a, "weight"_a, "bfloat16"_a, "out"_a.noconvert(),
                "threads"_a);
 }

@@ -1,5 +1,6 @@
 // Any CPU: the compiler's own 16-byte vectors, one value to a lane.
 #include "half.h"
+#include "rounding.h"
 #include "tiles.h"
 
 namespace octavo {
@@ -39,6 +40,6 @@ struct Fp8 : Tiles {
 
 }  // namespace
 
-const Kernel portable = {product<Integer<Int8>>(), product<Integer<Int16>>(), product<Fp8>(), half};
+const Kernel portable = {product<Integer<Int8>>(), product<Integer<Int16>>(), product<Fp8>(), half, round_group};
 
 }  // namespace octavo

@@ -3,12 +3,16 @@
 import codecs
 import hashlib
 import json
+import re
 from pathlib import Path
 from typing import Any, TextIO
+
+import yaml
 
 from octavo.errors import OctavoError, summary
 
 MAX_JSON_BYTES = 64 << 20  # the shard index of a trillion-parameter mixture of experts is about 15 MiB
+MAX_FRONT_MATTER = 1 << 18  # characters
 
 # UTF-32's little-endian mark starts with UTF-16's, so it goes first.
 _MARKS = {
@@ -27,6 +31,14 @@ def open_text(path: Path) -> TextIO:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    return _read_json(path, dict)
+
+
+def read_json_list(path: Path) -> list[Any]:
+    return _read_json(path, list)
+
+
+def _read_json(path: Path, shape: type) -> Any:
     if path.stat().st_size > MAX_JSON_BYTES:
         raise OctavoError(f"{path} is over the limit of {MAX_JSON_BYTES >> 20} MiB. Check that it is the right file.")
     try:
@@ -34,9 +46,23 @@ def read_json(path: Path) -> dict[str, Any]:
             value = json.load(file)
     except (ValueError, RecursionError) as error:
         raise OctavoError(f"{path} is not valid JSON ({summary(error)}). Repair it, or download it again.") from None
-    if not isinstance(value, dict):
-        raise OctavoError(f"{path} should hold a JSON object. Repair it, or download it again.")
+    if not isinstance(value, shape):
+        wanted = "object" if shape is dict else "list"
+        raise OctavoError(f"{path} should hold a JSON {wanted}. Repair it, or download it again.")
     return value
+
+
+def front_matter(card: Path) -> dict[str, str | list[str]]:
+    """The plain values at the top of a model card. A card is optional, so a missing or broken one has none."""
+    try:
+        with open_text(card) as file:
+            front = re.match(r"\s*---\n(.*?)\n---", file.read(MAX_FRONT_MATTER), re.DOTALL)
+        # With no tags resolved, every scalar is text: the language `no` stays Norwegian.
+        found = yaml.load(front[1], yaml.BaseLoader) if front else None
+    except (OSError, ValueError, RecursionError, yaml.YAMLError):
+        return {}
+    items = found.items() if isinstance(found, dict) else ()
+    return {k: v for k, v in items if v and not isinstance(v, dict) and all(isinstance(item, str) for item in v)}
 
 
 def write_json(path: Path, value: object) -> None:

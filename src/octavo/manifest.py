@@ -13,6 +13,7 @@ class Source(BaseModel):
     name: str  # a Hub id, or an absolute path
     revision: str | None  # the Hub commit
     model_type: str
+    model_class: str  # the transformers class that it was read as
     family: str | None  # None: not one that Octavo describes, so only rounded
     weights_bytes: int
 
@@ -40,17 +41,29 @@ class File(BaseModel):
 
 class Verification(BaseModel):
     text: Text
-    kl: float  # mean over tokens, original to quantized, in nats
-    top1: float
-    max_kl: float
     kernel: str
+    limit: float  # on whichever of kl, cosine and rank_agreement is set
+    kl: float | None = None  # generators: the mean over tokens, original to quantized, in nats
+    cosine: float | None = None  # embedders: the mean over texts
+    worst_cosine: float | None = None
+    rank_agreement: float | None = None  # rerankers: the share of pairs of passages that keep their order
+    top1: float | None = None  # the share of next tokens, or of best passages, that stay the same
+
+
+class Experts(BaseModel):
+    """How calibration reached the routed experts."""
+
+    total: int
+    few_tokens: int  # too few for smoothing, so rounded from their weights alone
+    no_tokens: int  # of those
 
 
 class Manifest(BaseModel):
     format_version: Literal[1] = 1
     source: Source
-    recipe: Recipe  # resolved: `smooth` says what was done
+    recipe: Recipe  # resolved: `smooth` and `kind` say what was done
     calibration: list[Text]
+    experts: Experts | None
     layers: dict[str, str]  # each linear layer's scheme, or "float"
     tensors: Tensors
     weights_bytes: int

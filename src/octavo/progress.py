@@ -18,10 +18,6 @@ LINE_SECONDS = 15
 Step = Callable[[str, float], None]
 
 
-def silent(doing: str, amount: float) -> None:
-    """A `Step` for callers that show no progress."""
-
-
 @contextmanager
 def bar(total: float) -> Iterator[Step]:
     columns = TextColumn("{task.description:<34}"), BarColumn(), TaskProgressColumn(), TextColumn("{task.fields[left]}")

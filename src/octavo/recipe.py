@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from octavo.errors import OctavoError
 from octavo.scheme import Scheme, SchemeName
 
+Kind = Literal["generator", "embedder", "reranker"]
 Count = Annotated[int, Field(gt=0, lt=2**31)]
 
 
@@ -22,6 +23,7 @@ class Recipe(BaseModel):
     format: Literal["compressed-tensors"] = "compressed-tensors"
     group_size: Count | None = None
     smooth: bool | None = None  # None: on for w8a8, where the family is known
+    kind: Kind | None = None  # None: as the model's files say
     ignore: tuple[str, ...] = ()
     calib: tuple[str, ...] = ()  # FILE or FILE:COUNT; none means the built-in text
     samples: Count = 128
@@ -38,7 +40,7 @@ class Recipe(BaseModel):
                 raise OctavoError(f"A recipe has no key {key!r}. Use: {', '.join(Recipe.model_fields)}.") from None
             raise OctavoError(f"--{key.replace('_', '-')} is {problem['input']!r}. {problem['msg']}.") from None
 
-    @field_validator("scheme", "method", "format", mode="before")
+    @field_validator("scheme", "method", "format", "kind", mode="before")
     @classmethod
     def _any_case(cls, value: object) -> object:
         return value.strip().lower() if isinstance(value, str) else value

@@ -1,5 +1,7 @@
 """The `octavo` command. Whatever needs torch is imported inside the commands, so that `--help` is instant."""
 
+import atexit
+import gc
 import os
 import sys
 from importlib.metadata import version
@@ -62,6 +64,10 @@ def quantize(
     smooth: Annotated[
         bool | None, Option("--smooth/--no-smooth", help="Move outliers into the weights. On for w8a8.")
     ] = None,
+    kind: Annotated[
+        str | None,
+        Option(metavar="generator|embedder|reranker", help="What the model is for, if its files do not say."),
+    ] = None,
     ignore: Annotated[
         list[str] | None,
         Option(metavar="PATTERN", help="Leave in float: a module name, glob or re:PATTERN. Repeatable."),
@@ -89,6 +95,7 @@ def quantize(
             format=format,
             group_size=group_size,
             smooth=smooth,
+            kind=kind,
             ignore=ignore or (),
             calib=calib or (),
             samples=samples,
@@ -124,4 +131,8 @@ def run(
 def main() -> None:
     # A name or an answer that the terminal's encoding lacks must not end the run.
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    # Importing torch and transformers makes a million lasting objects, and scanning them again and again, as they
+    # are made and at exit, takes seconds.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     app(prog_name="octavo")

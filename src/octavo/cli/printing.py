@@ -57,18 +57,27 @@ def print_quantized(out: str, manifest: dict[str, Any]) -> None:
     before, after = manifest["source"]["weights_bytes"], manifest["weights_bytes"]
     schemes = [scheme for scheme in manifest["layers"].values() if scheme != "float"]
     rows = {
+        "Model": f"{manifest['source']['family'] or manifest['source']['model_type']}, {recipe['kind']}",
         "Scheme": f"{schemes[0]}{', smoothed' if recipe['smooth'] else ''}, in {len(schemes)} layers",
         "Size": f"{size_text(before)} -> {size_text(after)} ({after / before:.0%})",
     }
-    if checked:
-        rows["KL"] = f"{checked['kl']:.4f} (limit {checked['max_kl']})"
-        rows["Top-1"] = f"{checked['top1']:.1%} agreement over {checked['text']['tokens']:,} tokens"
-    else:
+    if experts := manifest["experts"]:
+        few = f"{experts['few_tokens']} saw too few tokens to smooth, {experts['no_tokens']} of them none"
+        rows["Experts"] = f"{experts['total']:,}; {few}"
+    if not checked:
         rows["Quality"] = "not verified"
+    elif recipe["kind"] == "generator":
+        rows["KL"] = f"{checked['kl']:.4f} (limit {checked['limit']})"
+        rows["Top-1"] = f"{checked['top1']:.1%} agreement over {checked['text']['tokens']:,} tokens"
+    elif recipe["kind"] == "embedder":
+        rows["Cosine"] = f"{checked['cosine']:.4f} (limit {checked['limit']}), at worst {checked['worst_cosine']:.4f}"
+    else:
+        rows["Ranks"] = f"{checked['rank_agreement']:.1%} of pairs keep their order (limit {checked['limit']:.0%})"
+        rows["Top-1"] = f"{checked['top1']:.1%} of queries keep their best passage"
     rows["Time"] = ", ".join(f"{taken:.0f} s to {stage}" for stage, taken in manifest["seconds"].items())
     print(f"Wrote {out}")
     for label, value in rows.items():
-        print(f"  {label:<8}{value}")
+        print(f"  {label:<9}{value}")
 
 
 def stream(text: str) -> None:

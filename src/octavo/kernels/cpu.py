@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from octavo import _native
 from octavo.errors import OctavoError
-from octavo.kernels import _native
 from octavo.scheme import Scheme
 from octavo.weight import QuantizedWeight, code_dtype
 

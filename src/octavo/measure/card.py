@@ -3,19 +3,17 @@
 import re
 import shlex
 from pathlib import Path
-from typing import Any
 
 import jinja2
 import yaml
 
-from octavo.files import open_text, size_text
+from octavo.files import front_matter, size_text
 from octavo.manifest import Manifest
 from octavo.recipe import Recipe, scheme_of
 
 CARD = "README.md"
 SOURCE_CARD = "README.source.md"
 
-MAX_METADATA = 1 << 18
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 
 
@@ -23,7 +21,7 @@ def render(manifest: Manifest, folder: Path) -> str:
     """The card for the checkpoint in `folder`. It names no local path, because cards get published."""
     source = manifest.source
     model = source.name if source.revision else Path(source.name).name
-    metadata = _inherited(folder / SOURCE_CARD)
+    metadata = {key: value for key, value in front_matter(folder / SOURCE_CARD).items() if key in _INHERITED}
     if source.revision:
         metadata |= {"base_model": source.name, "base_model_relation": "quantized"}
     metadata["tags"] = ["octavo", manifest.recipe.format, manifest.recipe.scheme]
@@ -52,19 +50,6 @@ def _flags(recipe: Recipe) -> list[str]:
         for item in value if isinstance(value, tuple) else [value]:
             flags += [f"--{key.replace('_', '-')}", Path(item).name if key == "calib" else str(item)]
     return flags
-
-
-def _inherited(card: Path) -> dict[str, Any]:
-    """The licence and the like, from the source's card. One that does not parse is still copied, so it is no error."""
-    try:
-        with open_text(card) as file:
-            front = re.match(r"\s*---\n(.*?)\n---", file.read(MAX_METADATA), re.DOTALL)
-        # With no tags resolved, every scalar is text: the language `no` stays Norwegian.
-        found = yaml.load(front[1], yaml.BaseLoader) if front else None
-    except (OSError, ValueError, RecursionError, yaml.YAMLError):
-        return {}
-    values = {key: found[key] for key in _INHERITED if key in found} if isinstance(found, dict) else {}
-    return {key: value for key, value in values.items() if value and all(isinstance(item, str) for item in value)}
 
 
 def _text(value: object) -> str:

@@ -7,18 +7,25 @@ import torch
 from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    MODEL_MAPPING,
     AutoConfig,
     AutoTokenizer,
+    PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 from transformers import __version__ as transformers_version
 
 from octavo.errors import OctavoError, summary
+from octavo.models.kinds import named_architecture
 from octavo.models.source import Source
+from octavo.recipe import Kind
 
 
-def build(source: Source) -> PreTrainedModel:
+def build(source: Source, kind: Kind) -> PreTrainedModel:
     """The float32 model, with its parameters on the meta device."""
     model_type = source.config.get("model_type")
     if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
@@ -28,7 +35,7 @@ def build(source: Source) -> PreTrainedModel:
         )
     try:
         config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
-        architecture = _architecture(source, config)
+        architecture = _architecture(source, config, kind)
         # Named here, because a config may name code on the Hub as its implementation.
         attention = "sdpa" if architecture._supports_sdpa else "eager"
         with torch.device("meta"):
@@ -46,17 +53,35 @@ def build(source: Source) -> PreTrainedModel:
     return model.eval().requires_grad_(False)
 
 
-def _architecture(source: Source, config: Any) -> type[PreTrainedModel]:
-    named = (config.architectures or [""])[0]
+def is_encoder(config: PreTrainedConfig) -> bool:
+    """BERT and its kin have a causal class too, but are encoders unless their config says otherwise."""
+    return type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+
+
+def _architecture(source: Source, config: PreTrainedConfig, kind: Kind) -> type[PreTrainedModel]:
+    named = named_architecture(source)
+    wrapper: Any = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
     causal: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    # BERT and its kin have a causal class too, but are encoders unless their config says otherwise.
-    encoder = config.is_encoder_decoder or (not getattr(config, "is_decoder", True) and "Causal" not in named)
-    if causal is None or encoder or (named and not named.endswith(("CausalLM", "Model", causal.__name__))):
+    found: Any = None
+    if kind == "embedder":
+        found = MODEL_MAPPING.get(type(config), None) if causal or wrapper or is_encoder(config) else None
+    elif named.endswith("ForSequenceClassification"):
+        scores = kind == "reranker" and config.num_labels in (1, 2)
+        found = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None) if scores else None
+    elif is_encoder(config):
         raise OctavoError(
-            f"{source.name} is a {named or config.model_type}, and Octavo takes decoder-only language models. Give a "
-            "model that AutoModelForCausalLM loads."
+            f"{source.name} is an encoder with no head that ranks. If it embeds text, add --kind embedder."
         )
-    return causal
+    elif wrapper and config.get_text_config() is not config and not named.endswith("CausalLM"):
+        found = wrapper
+    elif causal and (not named or named.endswith(("CausalLM", "Model", causal.__name__))):
+        found = causal
+    if not isinstance(found, type) or config.is_encoder_decoder:
+        raise OctavoError(
+            f"{source.name} is a {named or config.model_type}, which Octavo cannot take as the kind "
+            f"{kind}. Give a decoder-only language model, an embedder, or a reranker with one or two labels."
+        )
+    return found
 
 
 def _compute_buffers(model: PreTrainedModel) -> None:
@@ -83,4 +108,6 @@ def tokenizer(source: Source) -> PreTrainedTokenizerBase:
 
 def context_length(model: PreTrainedModel) -> int:
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    return limit if isinstance(limit, int) and limit > 0 else sys.maxsize
+    # RoBERTa numbers its positions from just after the padding token's.
+    reserved = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
+    return limit - (0 if reserved is None else reserved + 1) if isinstance(limit, int) and limit > 0 else sys.maxsize

@@ -1,19 +1,20 @@
 """A model whose weights stay on disk until a part of it is asked for."""
 
 from collections.abc import Callable, Collection, Mapping
-from copy import deepcopy
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from octavo.errors import OctavoError, some
-from octavo.models import architecture, names
+from octavo.models import architecture, experts, names
+from octavo.models.experts import Experts
 from octavo.models.families import FAMILIES, Family
 from octavo.models.source import Source
 from octavo.models.store import Store, Stored
+from octavo.recipe import Kind
 
 # Makes the module that stands in for a linear layer, given that layer with only its bias filled.
 Substitute = Callable[[nn.Module], nn.Module]
@@ -22,11 +23,16 @@ Substitute = Callable[[nn.Module], nn.Module]
 @dataclass(frozen=True)
 class Model:
     source: Source
-    store: Store
+    kind: Kind
+    store: Store  # with a known family's experts one by one, however they are stored
     skeleton: PreTrainedModel  # parameters on the meta device
     family: Family | None
+    language: str  # in a vision wrapper, the language model; otherwise ""
+    towers: list[str]  # the wrapper's other modules, which text never reaches
+    embedding: str
+    head: str | None  # the layer that gives a logit for each token of the vocabulary
     blocks: list[str]
-    stored_as: dict[str, str]  # parameter: its name in the files. A tie gives two parameters one name.
+    stored_as: dict[str, str]  # parameter: its key in the store. A tie gives two parameters one key.
     converted: dict[str, names.Conversion]
     duplicates: dict[str, str]  # a tensor stored for both sides of a tie, and the one that it equals
     substitutes: dict[str, Substitute]  # by module name
@@ -37,14 +43,47 @@ class Model:
     def size(self, module: str) -> int:
         return sum(parameter.numel() for parameter in self.skeleton.get_submodule(module).parameters())
 
+    def cost(self, block: str) -> float:
+        """The parameters that one token passes through."""
+        chosen = getattr(self.skeleton.config.get_text_config(), "num_experts_per_tok", 1)
+        modules = self.skeleton.get_submodule(block).named_modules(prefix=block)
+        idle = [
+            self.size(name) * (1 - chosen / part.num_experts) for name, part in modules if isinstance(part, Experts)
+        ]
+        return self.size(block) - sum(idle)
 
-def open_model(source: Source, store: Store, substitutes: Mapping[str, Substitute] | None = None) -> Model:
+
+def open_model(source: Source, store: Store, kind: Kind, substitutes: Mapping[str, Substitute] | None = None) -> Model:
     """Check that the files hold every parameter. `substitutes` supplies layers, by their names in the files."""
-    skeleton = architecture.build(source)
-    supplied = {f"{name}.weight": make for name, make in (substitutes or {}).items()}
-    stored_as, converted = names.match(skeleton, store.keys() | supplied.keys())
-    duplicates = _tie(skeleton, store, stored_as)
+    skeleton = architecture.build(source, kind)
+    family = FAMILIES.get(skeleton.config.get_text_config().model_type)
+    language, towers, embedding, head = _parts(skeleton)
+    blocks = _blocks(skeleton, language)
+    # Embedders are often saved without the pooler, which none of them uses.
+    if kind == "embedder" and hasattr(skeleton, "pooler") and not any("pooler." in key for key in store):
+        skeleton.pooler = None  # type: ignore[assignment]
 
+    supplied = {f"{name}.weight": make for name, make in (substitutes or {}).items()}
+    store = experts.unstack(skeleton, store, family) if family else store
+    keys = store.keys() | supplied.keys()
+    one_by_one = experts.install(skeleton, keys)
+    stored_as, converted = names.match(skeleton, keys - set(one_by_one.values()))
+    stored_as |= one_by_one
+    duplicates = _tie(skeleton, store, stored_as)
+    _check(source, skeleton, store, stored_as, supplied.keys(), converted.keys())
+    by_module = {name.removesuffix(".weight"): supplied[key] for name, key in stored_as.items() if key in supplied}
+    parts = language, towers, embedding, head, blocks
+    return Model(source, kind, store, skeleton, family, *parts, stored_as, converted, duplicates, by_module)
+
+
+def _check(
+    source: Source,
+    skeleton: PreTrainedModel,
+    store: Store,
+    stored_as: dict[str, str],
+    supplied: Collection[str],
+    converted: Collection[str],
+) -> None:
     expected = skeleton.state_dict()
     parameters = dict(skeleton.named_parameters(remove_duplicate=False))
     if missing := [name for name in parameters if name not in stored_as and name not in converted]:
@@ -65,10 +104,6 @@ def open_model(source: Source, store: Store, substitutes: Mapping[str, Substitut
                 "16-bit or 32-bit original."
             )
 
-    by_module = {name.removesuffix(".weight"): supplied[key] for name, key in stored_as.items() if key in supplied}
-    family = FAMILIES.get(skeleton.config.model_type)
-    return Model(source, store, skeleton, family, _blocks(skeleton), stored_as, converted, duplicates, by_module)
-
 
 def linear_shape(module: nn.Module) -> tuple[int, int] | None:
     """N and K, if the module is nothing but a matrix product. Other subclasses of Linear route or reshape too."""
@@ -79,34 +114,22 @@ def linear_shape(module: nn.Module) -> tuple[int, int] | None:
     return None
 
 
-def fill(model: Model, name: str, skip: Collection[str] = ()) -> nn.Module:
-    """A float32 copy of one module (or of the model, for ""). Parameters in `skip` stay on the meta device."""
-    # Copies share the configs, which are slow to copy.
-    configs = {id(part.config): part.config for part in model.skeleton.modules() if isinstance(part, PreTrainedModel)}
-    module = deepcopy(model.skeleton.get_submodule(name), configs)
-    prefix = f"{name}." if name else ""
-    made: dict[str, Tensor] = {}
-    # Tensors are read one by one, so that only one at a time is held in two dtypes.
-    for local, child in list(module.named_modules(remove_duplicate=False)):
-        owner = f"{prefix}{local}." if local else prefix
-        substitute = model.substitutes.get(owner[:-1])
-        for leaf, empty in [*child.named_parameters(recurse=False), *child.named_buffers(recurse=False)]:
-            key = owner + leaf
-            if key in skip or (substitute and leaf == "weight"):
-                continue
-            if key in model.converted and key not in made:
-                made = names.convert(model.skeleton, model.store, model.converted[key])
-            if key in made or key in model.stored_as:
-                value = (made.pop(key) if key in made else model.stored(key).read()).to(empty.dtype)
-                setattr(child, leaf, nn.Parameter(value, False) if isinstance(empty, nn.Parameter) else value)
-        if substitute and f"{owner}weight" not in skip:
-            module.set_submodule(local, substitute(child))
-    return module
+def _parts(skeleton: PreTrainedModel) -> tuple[str, list[str], str, str | None]:
+    """The names of the language model, the towers beside it, the embedding and the head."""
+    named = {module: name for name, module in skeleton.named_modules()}
+    embedding, head = named[skeleton.get_input_embeddings()], named.get(skeleton.get_output_embeddings())
+    if skeleton.config.get_text_config() is skeleton.config:
+        return "", [], embedding, head
+    language = named[skeleton.get_decoder()]
+    parent = language.rpartition(".")[0]
+    siblings = [named[child] for child in skeleton.get_submodule(parent).children()] if language else []
+    return language, [name for name in siblings if name not in (language, head, embedding, "score")], embedding, head
 
 
-def _blocks(skeleton: PreTrainedModel) -> list[str]:
-    """The members of the model's heaviest list of layers."""
-    lists = {name: module for name, module in skeleton.named_modules() if isinstance(module, nn.ModuleList)}
+def _blocks(skeleton: PreTrainedModel, language: str) -> list[str]:
+    """The members of the language model's heaviest list of layers."""
+    modules = skeleton.get_submodule(language).named_modules(prefix=language)
+    lists = {name: module for name, module in modules if isinstance(module, nn.ModuleList)}
     if not any(lists.values()):
         raise OctavoError(
             f"This {type(skeleton).__name__} has no list of blocks. Check the layer count in config.json."

@@ -26,9 +26,7 @@ class Conversion:
 
 def match(model: PreTrainedModel, names: Iterable[str]) -> tuple[dict[str, str], dict[str, Conversion]]:
     """For each parameter found: the name it is stored under, or else the conversion that builds it."""
-    rules = get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    renamings, converters = _rules(model)
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
     expected, prefix = model.state_dict(), model.base_model_prefix
     direct: dict[str, str] = {}
@@ -56,3 +54,14 @@ def convert(model: PreTrainedModel, store: Store, conversion: Conversion) -> dic
         converter.add_tensor(conversion.targets[0], name, pattern, store[name].read)  # type: ignore[arg-type]
     made = converter.convert(conversion.targets[0], model=model, config=model.config)
     return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
+
+
+def joins(model: PreTrainedModel, name: str) -> bool:
+    """Whether transformers has a rule that joins this tensor with others."""
+    return rename_source_key(name, *_rules(model))[1] is not None
+
+
+def _rules(model: PreTrainedModel) -> tuple[list[WeightRenaming], list[WeightConverter]]:
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    return renamings, [rule for rule in rules if isinstance(rule, WeightConverter)]

@@ -23,6 +23,8 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 
+# Small files that say what a model is.
+_DESCRIPTIONS = ["config.json", "adapter_config.json", "modules.json", "README.md", "octavo.json"]
 _HUB_ID = re.compile(r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>.+))?", re.ASCII)
 _WEIGHTS = re.compile(
     r"\.(safetensors|bin|pth?|ckpt|pkl|h5|msgpack|ot|gguf|onnx(_data)?|tflite|mlmodel|npz|nemo)(\.index\.json)?$"
@@ -39,7 +41,7 @@ class Source:
 
 
 def locate(model: str | os.PathLike[str]) -> Source:
-    """Find the model and read its config. Nothing else is downloaded until `fetch`."""
+    """Find the model and read its config. No large file is downloaded until `fetch`."""
     text = os.fspath(model)
     path = Path(text).expanduser()
     if text and path.is_dir():
@@ -50,7 +52,7 @@ def locate(model: str | os.PathLike[str]) -> Source:
     hub_id = _HUB_ID.fullmatch(text)
     if not hub_id or isinstance(model, os.PathLike):
         raise OctavoError(f"There is no folder {text!r}. Give a model's folder, or a Hub id such as owner/name.")
-    folder = _download(hub_id["repo"], hub_id["revision"], ["config.json"])
+    folder = _download(hub_id["repo"], hub_id["revision"], _DESCRIPTIONS)
     config = _config(folder, text)
     return Source(folder, hub_id["repo"], folder.name, config, _list(folder))
 
@@ -95,7 +97,10 @@ def weight_files(folder: Path, entry: str) -> list[str]:
 
 def side_files(names: tuple[str, ...]) -> list[str]:
     """All but weights, and folders that hold another copy of them (onnx/, original/, checkpoint-500/)."""
-    copies = {PurePosixPath(name).parts[0] for name in names if _WEIGHTS.search(name)}
+    # The numbered folders of sentence-transformers, such as 2_Dense, are part of the model.
+    copies = {
+        PurePosixPath(name).parts[0] for name in names if _WEIGHTS.search(name) and not re.match(r"\d+_.*/", name)
+    }
     return [name for name in names if PurePosixPath(name).parts[0] not in copies]
 
 

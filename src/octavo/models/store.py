@@ -2,10 +2,13 @@
 
 import json
 import math
+import os
 import pickle
 import zipfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -41,6 +44,7 @@ class Stored:
     shape: tuple[int, ...]
     dtype: torch.dtype
     offset: int | None  # of its first byte; None in a pickle
+    first: int = 0  # for a part of the tensor, such as one expert: the element that it starts at
 
     @property
     def nbytes(self) -> int:
@@ -59,6 +63,7 @@ class Stored:
 
     def _read(self, spans: list[tuple[int, int]]) -> Tensor:
         """Runs of elements, joined. safetensors' own slices read the whole tensor unless the file is mapped."""
+        spans = [(self.first + start, self.first + stop) for start, stop in spans]
         if self.offset is None:
             flat = _unpickle(self.file)[self.name].detach().flatten()
             return torch.cat([flat[start:stop] for start, stop in spans])
@@ -93,6 +98,16 @@ def open_store(folder: Path) -> Store:
     if lost := [name for name in index if name not in store]:
         raise OctavoError(f"{folder / entry} lists {some(lost)}, which no shard holds. Download the model again.")
     return store
+
+
+def read_ahead(tensors: Iterable[Stored]) -> None:
+    """Ask the system to fetch these from disk in the background. Its cache is not part of our resident memory."""
+    for path, group in groupby(tensors, lambda stored: stored.file) if hasattr(os, "posix_fadvise") else ():
+        with path.open("rb") as file:
+            for stored in group:
+                if stored.offset is not None:
+                    start = stored.offset + stored.first * stored.dtype.itemsize
+                    os.posix_fadvise(file.fileno(), start, stored.nbytes, os.POSIX_FADV_WILLNEED)
 
 
 def list_file(path: Path) -> list[Stored]:

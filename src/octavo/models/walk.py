@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from octavo.models.fill import embed, fill
 from octavo.models.floats import accelerate, linear
-from octavo.models.model import Model, fill
+from octavo.models.model import Model, linear_shape
 
 HEAD_SLICE_ELEMENTS = 1 << 23
 
@@ -44,15 +45,19 @@ class Walker:
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self._embedding, self._head = embedding_and_head(model)
-        inside = tuple(f"{name}." for name in model.blocks)
-        skip = {name for name in model.skeleton.state_dict() if name.startswith(inside)}
-        self._shell = fill(model, "", skip | {f"{self._embedding}.weight", f"{self._head}.weight"})
-        self._shell.get_submodule(self._embedding).register_forward_pre_hook(self._read_rows)
+        # A head that is more than a product needs its own `forward`, and so its whole weight.
+        self._streamed = model.head is not None and linear_shape(model.skeleton.get_submodule(model.head)) is not None
+        tables = [model.embedding, model.head] if self._streamed else [model.embedding]
+        self._shell = fill(model, "", {*model.blocks, *model.towers, *(f"{name}.weight" for name in tables)})
+        embedding = self._shell.get_submodule(model.embedding)
+        table = model.stored(f"{model.embedding}.weight")
+        embedding.forward = partial(embed, embedding, lambda rows: table.take(rows.tolist()))
+        # Some models send the tokens to wherever the table is.
+        embedding.weight = nn.Parameter(torch.empty(0, 0), False)
         self._last: tuple[list[list[int]], Any]
 
-    def features(self, samples: list[list[int]], visit: Visit) -> Tensor:
-        """Walk a batch up to the output head. Gives the head's input, [tokens, width], without the padding."""
+    def walk(self, samples: list[list[int]], visit: Visit, types: list[list[int]] | None = None) -> Tensor:
+        """Walk a batch, padded on the right. Gives the head's input or, without a head, the model's first output."""
         found = []
 
         def remember(index: int, call: Call) -> Any:
@@ -64,8 +69,12 @@ class Walker:
             raise _ReachedHead
 
         with suppress(_ReachedHead):
-            self._forward(samples, remember, stop)
-        return found[0][real_tokens(samples)]
+            found.append(self._forward(samples, remember, stop, types)[0])
+        return found[0]
+
+    def features(self, samples: list[list[int]], visit: Visit) -> Tensor:
+        """The head's input for every token but the padding, [tokens, width]."""
+        return self.walk(samples, visit)[real_tokens(samples)]
 
     def logits(self, features: Tensor) -> Tensor:
         """The logits for some rows of `features`, scaled or capped as the model does it."""
@@ -86,45 +95,52 @@ class Walker:
             calls.append(Call(call.args[1:], call.kwargs))
             return inputs[0]
 
-        self.features([sample], record)
+        self.walk([sample], record)
         return inputs[0], calls
 
-    def _forward(self, samples: list[list[int]], visit: Visit, head: Callable[[Tensor], Tensor]) -> Any:
+    def _forward(
+        self,
+        samples: list[list[int]],
+        visit: Visit,
+        head: Callable[[Tensor], Tensor],
+        types: list[list[int]] | None = None,
+    ) -> Any:
         def intercept(index: int, /, *args: Any, **kwargs: Any) -> Any:
             return visit(index, Call(args, kwargs))
 
         for index, name in enumerate(self.model.blocks):
             self._shell.get_submodule(name).forward = partial(intercept, index)
-        self._shell.get_submodule(self._head).forward = head
-        ids = pad_sequence([torch.tensor(sample) for sample in samples], batch_first=True)
+        if self.model.head:
+            self._shell.get_submodule(self.model.head).forward = head
+        inputs = {"input_ids": _padded(samples, self._padding()), "attention_mask": real_tokens(samples).long()}
+        if types:
+            inputs["token_type_ids"] = _padded(types, 0)
         with torch.no_grad():
-            return self._shell(input_ids=ids, attention_mask=real_tokens(samples).long(), use_cache=False)
+            return self._shell(**inputs, use_cache=False)
 
-    def _read_rows(self, embedding: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        """Give the embedding only the rows that this call needs, and renumber the tokens to match."""
-        rows, renumbered = args[0].unique(return_inverse=True)
-        table = self.model.stored(f"{self._embedding}.weight").take(rows.tolist())
-        embedding.weight = nn.Parameter(table.float(), False)
-        embedding.padding_idx = None  # type: ignore[assignment]
-        return renumbered, *args[1:]
+    def _padding(self) -> int:
+        """A decoder that classifies finds each sample's end by this token, not by the mask."""
+        token = getattr(self.model.skeleton.config.get_text_config(), "pad_token_id", None)
+        return token if self.model.kind == "reranker" and isinstance(token, int) and token > 0 else 0
 
     def _project(self, features: Tensor) -> Tensor:
-        weight = self.model.stored(f"{self._head}.weight")
+        head = self._shell.get_submodule(self.model.head or "")
+        if not self._streamed:
+            return type(head).forward(head, features)
+        weight = self.model.stored(f"{self.model.head}.weight")
         logits = features.new_empty(len(features), weight.shape[0])
         step = max(1, HEAD_SLICE_ELEMENTS // weight.shape[1])
         for start in range(0, weight.shape[0], step):
             logits[:, start : start + step] = linear(features, weight.rows(start, start + step).float())
-        bias = self._shell.get_submodule(self._head).bias
-        return logits if bias is None else logits.add_(bias)  # type: ignore[arg-type]
+        return logits if head.bias is None else logits.add_(head.bias)  # type: ignore[arg-type]
 
 
 def load_block(model: Model, index: int) -> nn.Module:
     return accelerate(fill(model, model.blocks[index]))
 
 
-def embedding_and_head(model: Model) -> tuple[str, str]:
-    names = {module: name for name, module in model.skeleton.named_modules()}
-    return names[model.skeleton.get_input_embeddings()], names[model.skeleton.get_output_embeddings()]
+def _padded(rows: list[list[int]], value: int) -> Tensor:
+    return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=value)
 
 
 def real_tokens(samples: list[list[int]]) -> Tensor:

@@ -1,17 +1,21 @@
 """The block loop: read, calibrate, smooth, round, write, let go."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from octavo.errors import OctavoError, VerdictError
+from octavo.files import read_json_list, sha256, write_json
 from octavo.formats import compressed_tensors
+from octavo.manifest import Experts
 from octavo.methods import rtn, smooth
+from octavo.models.experts import Expert
 from octavo.models.model import Model
-from octavo.models.store import list_file
+from octavo.models.store import list_file, read_ahead
 from octavo.models.walk import Call, Walker, load_block
-from octavo.pipeline.job import Job, Shard, rescaled
+from octavo.pipeline.job import SHARD_BYTES, Job, Shard, rescaled
 from octavo.pipeline.workspace import Workspace
 from octavo.progress import Step
 from octavo.recipe import scheme_of
@@ -48,26 +52,46 @@ def remaining(job: Job, work: Workspace) -> list[Shard]:
 
 
 def cost(job: Job, index: int) -> float:
-    return job.model.size(job.model.blocks[index]) * (ROUNDING_COST + (job.calibration.count if job.calibration else 0))
+    block, tokens = job.model.blocks[index], job.calibration.count if job.calibration else 0
+    return job.model.size(block) * ROUNDING_COST + job.model.cost(block) * tokens
 
 
 @torch.no_grad()
-def write_shards(job: Job, work: Workspace, shards: list[Shard], step: Step) -> None:
+def write_shards(job: Job, work: Workspace, shards: list[Shard], step: Step) -> dict[str, str]:
+    """Gives each shard's SHA-256. A shard is written and hashed while the next is made."""
     model = job.model
     samples: list[Sample] = []
-    for shard in shards:
-        tensors = {key: _read(model, key) for key in shard.others}
-        for index in shard.blocks:
-            step(f"Quantizing block {index + 1} of {len(model.blocks)}", cost(job, index))
-            if job.calibration and not samples:
-                samples = _start(job.calibration.tokens, model, work, index)
-            tensors |= _block(job, index, samples)
-        following = shard.blocks[-1] + 1 if shard.blocks else 0
-        if samples and following < len(model.blocks):
-            work.save(work.activations(following), {str(at): sample.hidden for at, sample in enumerate(samples)})
-        work.save(work.model / shard.file, tensors)
-        work.drop_activations(but=following)
-        del tensors
+    hashes: dict[str, Future[str]] = {}
+    with ThreadPoolExecutor(1) as writer:
+        for shard in shards:
+            tensors = {key: _read(model, key) for key in shard.others}
+            for index in shard.blocks:
+                step(f"Quantizing block {index + 1} of {len(model.blocks)}", cost(job, index))
+                if job.calibration and not samples:
+                    samples = _start(job.calibration.tokens, model, work, index)
+                if index + 1 < len(model.blocks):
+                    read_ahead(model.store[key] for key in job.contents[index + 1])
+                tensors |= _block(job, index, samples, work)
+            for earlier in hashes.values():
+                earlier.result()
+            following = shard.blocks[-1] + 1 if shard.blocks else 0
+            hidden = {str(at): sample.hidden for at, sample in enumerate(samples) if following < len(model.blocks)}
+            hashes[shard.file] = writer.submit(_write, work, shard.file, tensors, following, hidden)
+            del tensors, hidden
+            # One huge tensor or block is all that memory should hold.
+            if shard.nbytes > SHARD_BYTES:
+                hashes[shard.file].result()
+    return {file: future.result() for file, future in hashes.items()}
+
+
+def _write(work: Workspace, file: str, tensors: dict[str, Tensor], following: int, hidden: dict[str, Tensor]) -> str:
+    # Activations first: a shard on disk then means that calibration can continue after it.
+    if hidden:
+        work.save(work.activations(following), hidden)
+    work.save(work.model / file, tensors)
+    tensors.clear()
+    work.drop_activations(but=following)
+    return sha256(work.model / file)
 
 
 def _start(tokens: list[list[int]], model: Model, work: Workspace, index: int) -> list[Sample]:
@@ -79,21 +103,24 @@ def _start(tokens: list[list[int]], model: Model, work: Workspace, index: int) -
     return samples
 
 
-def _block(job: Job, index: int, samples: list[Sample]) -> dict[str, Tensor]:
+def _block(job: Job, index: int, samples: list[Sample], work: Workspace) -> dict[str, Tensor]:
     """The tensors that are stored for one block."""
-    smoothed = _smooth(job, index, samples) if samples else {}
+    smoothed = _smooth(job, index, samples, work) if samples else {}
     tensors: dict[str, Tensor] = {}
     for key in job.contents[index]:
-        value = smoothed.pop(key) if key in smoothed else _read(job.model, key)
         if layer := job.layers.get(key):
+            value = smoothed.pop(key) if key in smoothed else job.model.store[key].read()
             weight = rtn.quantize(value.T if layer.transposed else value, scheme_of(job.recipe), layer.dtype)
+            _require_finite(job.model, key, weight.scales)
             tensors |= compressed_tensors.tensors(layer.stored, weight, layer.transposed)
+        elif key in smoothed:
+            tensors[key] = smoothed.pop(key).to(job.model.store[key].dtype)
         else:
-            tensors[key] = value.to(job.model.store[key].dtype)
+            tensors[key] = _read(job.model, key)
     return tensors
 
 
-def _smooth(job: Job, index: int, samples: list[Sample]) -> dict[str, Tensor]:
+def _smooth(job: Job, index: int, samples: list[Sample], work: Workspace) -> dict[str, Tensor]:
     """Take the samples through the block, smooth it and prove it unchanged. Gives the tensors that changed."""
     model, name = job.model, job.model.blocks[index]
     block = load_block(model, index)
@@ -101,22 +128,40 @@ def _smooth(job: Job, index: int, samples: list[Sample]) -> dict[str, Tensor]:
         _require_finite(model, model.stored_as[parameter], value)
 
     witness = Sample(samples[0].hidden, samples[0].calls)
-    with smooth.observe(block, job.sites[index]) as sums:
+    with smooth.observe(block, job.sites[index]) as seen:
         for sample in samples:
             sample.hidden = sample.through(block, index)
     if not all(_finite(sample.hidden) for sample in samples):
         raise OctavoError(f"The original model overflows in {name}. Check that it gives sound answers unquantized.")
-    changed = {parameter.removeprefix(f"{name}."): model.stored(parameter) for parameter in rescaled(job, index)}
-    smooth.fold(block, sums, {local: stored.dtype for local, stored in changed.items()})
+    changed = {parameter.removeprefix(f"{name}."): model.stored_as[parameter] for parameter in rescaled(job, index)}
+    smooth.fold(block, seen, {local: model.store[key].dtype for local, key in changed.items()})
+
+    routed = [total.tokens for site, total in seen.items() if isinstance(_parent(block, site.source), Expert)]
+    write_json(work.expert_tokens(index), routed)
 
     expected = samples[0].hidden
-    change = float(((witness.through(block, index) - expected).norm(dim=-1) / (expected.norm(dim=-1) + 1e-30)).max())
+    changes = ((witness.through(block, index) - expected).norm(dim=-1) / (expected.norm(dim=-1) + 1e-30)).flatten()
+    # Where a router's choice is a near tie, the last bit can send a token to another expert. That is no fault.
+    excused = (len(changes) + 98) // 100 if any(isinstance(module, Expert) for module in block.modules()) else 0
+    change = float(changes.sort().values[-1 - excused])
     if not change <= PROOF_TOLERANCE:
         raise VerdictError(
             f"Smoothing changed the float output of {name} by {change:.2%}, so this model differs from its family. "
             "Run again with --no-smooth."
         )
-    return {stored.name: block.get_parameter(local).data for local, stored in changed.items()}
+    return {key: block.get_parameter(local).data for local, key in changed.items()}
+
+
+def _parent(block: nn.Module, name: str) -> nn.Module:
+    return block.get_submodule(name.rpartition(".")[0])
+
+
+def expert_report(job: Job, work: Workspace) -> Experts | None:
+    """How calibration reached the experts, from the counts that each block left, in this run or an earlier one."""
+    blocks = range(len(job.model.blocks)) if job.calibration else ()
+    counts = [count for index in blocks for count in read_json_list(work.expert_tokens(index))]
+    few = sum(count < smooth.MIN_TOKENS for count in counts)
+    return Experts(total=len(counts), few_tokens=few, no_tokens=counts.count(0)) if counts else None
 
 
 def _read(model: Model, key: str) -> Tensor:
@@ -130,7 +175,7 @@ def _read(model: Model, key: str) -> Tensor:
 def _require_finite(model: Model, key: str, value: Tensor) -> None:
     if not _finite(value):
         raise OctavoError(
-            f"{key} in {model.store[key].file} holds NaN or infinite values. Download the model again, or go back to "
+            f"{model.store[key].name} in {model.store[key].file} holds NaN or infinite values. Download the model again, or go back to "
             "a checkpoint from before its training diverged."
         )
 

@@ -4,19 +4,20 @@ from dataclasses import dataclass
 
 from octavo.errors import OctavoError, some
 from octavo.manifest import Tensors
-from octavo.models import architecture
-from octavo.models.families import FAMILIES, Site
+from octavo.measure import verify
+from octavo.models import architecture, kinds
+from octavo.models.families import Site, sites_in
 from octavo.models.model import Model, open_model
 from octavo.models.source import Source, fetch
 from octavo.models.store import open_store
-from octavo.pipeline import layers
+from octavo.pipeline import layers, loaders
 from octavo.pipeline.layers import Layer
 from octavo.recipe import Recipe, scheme_of
 from octavo.texts import tokens
 from octavo.texts.tokens import Samples
 
-# A shard is held in memory until it is written, and is the most work that an interruption loses.
-SHARD_BYTES = 512 << 20
+# One shard is in memory while the one before is written, and that is the most work that an interruption loses.
+SHARD_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -30,60 +31,87 @@ class Shard:
 @dataclass(frozen=True)
 class Job:
     model: Model
-    recipe: Recipe  # `smooth` is never None
+    recipe: Recipe  # `smooth` and `kind` are never None
     layers: dict[str, Layer]  # those to quantize, by the name of their weight in the files
     sites: list[list[Site]]  # for each block
     contents: list[list[str]]  # for each block, its tensors in the files
     shards: list[Shard]
     calibration: Samples | None
-    scoring: Samples | None
+    trial: verify.Trial | None
     loaders: list[str]
     notes: list[str]
 
 
-def prepare(source: Source, recipe: Recipe, verify: bool) -> Job:
-    _refuse_quantized(source)
-    architecture.build(source)  # An architecture that cannot work is refused before the download.
-    source = fetch(source)
-    model = open_model(source, open_store(source.folder))
+def prepare(source: Source, recipe: Recipe, verified: bool) -> Job:
+    model = _open(source, recipe)
     chosen, notes = layers.choose(model, recipe)
-
     wanted = recipe.scheme == "w8a8" if recipe.smooth is None else recipe.smooth
-    recipe = recipe.model_copy(update={"smooth": wanted and model.family is not None})
-    if model.family is None:
-        known = ", ".join(family.name for family in FAMILIES.values())
-        notes.append(
-            f"{model.skeleton.config.model_type} is not a family that Octavo describes ({known}), so it gets plain "
-            "rounding, without smoothing."
-        )
+    recipe = recipe.model_copy(update={"smooth": wanted and model.family is not None, "kind": model.kind})
     if recipe.calib and not recipe.smooth:
         notes.append("--calib was not used: rounding without smoothing needs no data.")
         recipe = recipe.model_copy(update={"calib": ()})
-    owners = _owners(model)
-    if unused := [key for key in model.store if key not in owners and key not in model.duplicates]:
-        notes.append(f"Copied as they are, because transformers does not load them: {some(unused)}.")
-    loaders = ["octavo", "vllm", "transformers"]
-    if any(layer.transposed for layer in chosen):
-        loaders.remove("transformers")
-        notes.append(
-            "Do not load this checkpoint with transformers: it cannot apply scales to Conv1D layers, and only warns. "
-            "Use vLLM or octavo.load."
-        )
+    notes += _model_notes(model)
+    readers = ["octavo", "vllm"]
+    if fault := loaders.transformers_fault(model, chosen, recipe):
+        notes.append(f"Do not load this checkpoint with transformers: {fault}. Use vLLM or octavo.load.")
+    else:
+        readers.append("transformers")
 
-    calibration = scoring = None
-    if recipe.smooth or verify:
-        tokenizer, context = architecture.tokenizer(source), architecture.context_length(model.skeleton)
-        calibration = _checked(model, tokens.calibration(recipe, tokenizer, context)) if recipe.smooth else None
-        scoring = _checked(model, tokens.scoring(tokenizer, context)) if verify else None
+    calibration = trial = None
+    if recipe.smooth or verified:
+        tokenizer = architecture.tokenizer(model.source)
+        if recipe.smooth:
+            calibration = tokens.calibration(recipe, tokenizer, architecture.context_length(model.skeleton))
+            _check_tokens(model, calibration)
+        if verified:
+            trial = verify.trial(model, tokenizer)
+            _check_tokens(model, trial.samples)
 
     by_weight = {f"{layer.stored}.weight": layer for layer in chosen}
-    quantized = {layer.module for layer in chosen}
-    sites = model.family.sites if model.family and recipe.smooth else ()
-    # Smoothing helps only a reader that is quantized.
-    useful = [[s for s in sites if any(f"{block}.{r}" in quantized for r in s.readers)] for block in model.blocks]
+    quantized = {layer.module for layer in chosen} if recipe.smooth else set()
+    sites = [_useful_sites(model, block, quantized) for block in model.blocks]
+    owners = _owners(model)
     contents = [[key for key, name in owners.items() if name.startswith(f"{block}.")] for block in model.blocks]
     shards = _shards(model, recipe, by_weight, contents)
-    return Job(model, recipe, by_weight, useful, contents, shards, calibration, scoring, loaders, notes)
+    return Job(model, recipe, by_weight, sites, contents, shards, calibration, trial, readers, notes)
+
+
+def _open(source: Source, recipe: Recipe) -> Model:
+    _refuse_quantized(source)
+    kind = recipe.kind or kinds.detect(source)
+    if source.revision:
+        architecture.build(source, kind or "generator")  # What cannot work is refused before the download.
+    source = fetch(source)
+    store = open_store(source.folder)
+    if kind is None and "embed_tokens.weight" in store and "lm_head.weight" not in store:
+        raise OctavoError(
+            f"{source.name} is saved without a head, as embedders are, but its config says that it generates. Add "
+            "--kind embedder or --kind generator."
+        )
+    return open_model(source, store, kind or "generator")
+
+
+def _model_notes(model: Model) -> list[str]:
+    notes = []
+    if model.family is None:
+        model_type = model.skeleton.config.get_text_config().model_type
+        notes.append(
+            f"{model_type} is not a family that Octavo describes, so it gets plain rounding, without smoothing."
+        )
+    if stacked := [name for name, value in model.skeleton.named_parameters() if value.ndim == 3 and "experts" in name]:
+        notes.append(f"These experts stay float, because Octavo does not know their layout: {some(stacked, 1)}.")
+    owners = _owners(model)
+    # Old checkpoints also hold positions and masks, which models now compute; those are not worth a note.
+    weights = (key for key in model.store if not key.endswith(("position_ids", "inv_freq", "attn.bias", "masked_bias")))
+    if unused := [key for key in weights if key not in owners and key not in model.duplicates]:
+        notes.append(f"Copied as they are, because transformers does not load them: {some(unused)}.")
+    return notes
+
+
+def _useful_sites(model: Model, block: str, quantized: set[str]) -> list[Site]:
+    """Smoothing helps only a reader that is quantized."""
+    sites = sites_in(model.family, model.skeleton.get_submodule(block)) if model.family and quantized else []
+    return [site for site in sites if any(f"{block}.{reader}" in quantized for reader in site.readers)]
 
 
 def rescaled(job: Job, index: int) -> list[str]:
@@ -93,7 +121,7 @@ def rescaled(job: Job, index: int) -> list[str]:
     for site in job.sites[index]:
         source = f"{block}.{site.source}"
         names += [name for name, _ in job.model.skeleton.get_submodule(source).named_parameters(source)]
-        names += [f"{block}.{reader}.weight" for reader in site.readers]
+        names += [f"{block}.{reader}.weight" for reader in site.gates + site.readers]
     return list(dict.fromkeys(names))
 
 
@@ -102,12 +130,14 @@ def account(job: Job) -> Tensors:
     model = job.model
     changed = [model.stored_as[name] for index in range(len(model.blocks)) for name in rescaled(job, index)]
     listed = {*changed, *job.layers, *model.duplicates}
-    return Tensors(
-        quantized=list(job.layers),
-        rescaled=[key for key in changed if key not in job.layers],
-        copied=[key for key in model.store if key not in listed],
-        tied=model.duplicates,
-    )
+    groups = {
+        "quantized": list(job.layers),
+        "rescaled": [key for key in changed if key not in job.layers],
+        "copied": [key for key in model.store if key not in listed],
+    }
+    # Under the source's names, where all the experts of a stack have one.
+    named = {fate: list(dict.fromkeys(model.store[key].name for key in keys)) for fate, keys in groups.items()}
+    return Tensors(**named, tied=model.duplicates)
 
 
 def _refuse_quantized(source: Source) -> None:
@@ -121,14 +151,13 @@ def _refuse_quantized(source: Source) -> None:
         )
 
 
-def _checked(model: Model, samples: Samples) -> Samples:
-    highest, size = max(map(max, samples.tokens)), len(model.skeleton.get_input_embeddings().weight)  # type: ignore[arg-type]
+def _check_tokens(model: Model, samples: Samples) -> None:
+    highest, size = max(map(max, samples.tokens)), model.stored(f"{model.embedding}.weight").shape[0]
     if highest >= size:
         raise OctavoError(
             f"The tokenizer of {model.source.name} gives token {highest}, but the model has only {size}. Use the "
             "tokenizer that the model was trained with."
         )
-    return samples
 
 
 def _owners(model: Model) -> dict[str, str]:

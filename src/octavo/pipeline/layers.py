@@ -8,7 +8,6 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
 import torch
-from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from octavo.errors import OctavoError, some
@@ -36,7 +35,8 @@ def choose(model: Model, recipe: Recipe) -> tuple[list[Layer], list[str]]:
     ignored: set[str] = set()
     for pattern in recipe.ignore:
         ignored |= _matching(model, pattern)
-    partners = [name for name in layers if name not in ignored and ignored & _fused_with(name)]
+    groups = {_fused_group(name) for name in ignored & layers.keys()}
+    partners = [name for name in layers if name not in ignored and _fused_group(name) in groups]
     notes = (
         [f"Also left in float, because engines fuse them with an ignored layer: {some(partners)}."] if partners else []
     )
@@ -47,23 +47,6 @@ def choose(model: Model, recipe: Recipe) -> tuple[list[Layer], list[str]]:
     if recipe.group_size:
         _check_groups(chosen, recipe.group_size)
     return chosen, notes
-
-
-def float_names(model: Model, chosen: list[Layer]) -> list[str]:
-    """Every name under which a loader might look for a linear layer that stays float."""
-    quantized = {name for layer in chosen for name in (layer.module, layer.stored)}
-    modules = dict(model.skeleton.named_modules(remove_duplicate=False))
-    names = [name for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D)]
-    # The files may call them something else, and hold more, such as a draft head that only vLLM builds.
-    tables = {
-        model.stored_as.get(f"{name}.weight") for name, module in modules.items() if isinstance(module, nn.Embedding)
-    }
-    for key, stored in model.store.items():
-        if key.endswith(".weight") and len(stored.shape) == 2 and key not in tables:
-            names.append(key.removesuffix(".weight"))
-        elif len(stored.shape) == 3 and (stacked := re.match(r".*experts\.", key)):
-            names.append(f"re:{re.escape(stacked[0])}.*")
-    return [name for name in dict.fromkeys(names) if name not in quantized]
 
 
 def _candidates(model: Model) -> dict[str, Layer]:
@@ -100,9 +83,12 @@ def _matching(model: Model, pattern: str) -> set[str]:
     return found
 
 
-def _fused_with(name: str) -> set[str]:
+def _fused_group(name: str) -> str:
+    """A name that layers share if engines make one layer of them. All the routed experts of a block are one."""
+    if experts := re.match(r".*experts(?=\.\d+\.)", name):
+        return experts[0]
     parent, _, leaf = name.rpartition(".")
-    return {f"{parent}.{other}" for group in FUSED if leaf in group for other in group}
+    return next((f"{parent}.{min(group)}" for group in FUSED if leaf in group), name)
 
 
 def _check_groups(layers: list[Layer], size: int) -> None:

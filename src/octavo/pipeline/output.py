@@ -7,12 +7,12 @@ from pathlib import Path
 from octavo import manifest
 from octavo.files import sha256, write_json
 from octavo.formats import compressed_tensors
-from octavo.manifest import MANIFEST, Manifest, Verification
+from octavo.manifest import MANIFEST, Experts, Manifest, Verification
 from octavo.measure import card
 from octavo.models.source import side_files
 from octavo.models.store import list_file
 from octavo.pipeline.job import Job, account
-from octavo.pipeline.layers import float_names
+from octavo.pipeline.loaders import float_layers, ignore_list
 from octavo.recipe import scheme_of
 
 
@@ -36,22 +36,30 @@ def make_loadable(job: Job, folder: Path) -> None:
         }
         write_json(folder / "model.safetensors.index.json", index)
     # Edited as JSON: transformers 5 would rename keys such as rope_theta, which version 4 then misses in silence.
-    added = compressed_tensors.config(scheme_of(job.recipe), float_names(job.model, list(job.layers.values())))
+    added = compressed_tensors.config(scheme_of(job.recipe), ignore_list(job.model, list(job.layers.values())))
     write_json(folder / "config.json", {**job.model.source.config, "quantization_config": added})
 
 
-def describe(job: Job, folder: Path, verification: Verification | None, seconds: dict[str, float]) -> Manifest:
-    """Write the manifest and the card."""
+def describe(
+    job: Job,
+    folder: Path,
+    hashes: dict[str, str],
+    verification: Verification | None,
+    experts: Experts | None,
+    seconds: dict[str, float],
+) -> Manifest:
+    """Write the manifest and the card. `hashes` are those already known."""
     model, source = job.model, job.model.source
     weights = {stored.file for stored in model.store.values()}
     used = {*weights, *copies(job).values(), source.folder / "config.json"}
-    floats = [name for name in float_names(model, list(job.layers.values())) if not name.startswith("re:")]
-    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    floats = float_layers(model, list(job.layers.values()))
+    paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
     record = Manifest(
         source=manifest.Source(
             name=source.name,
             revision=source.revision,
             model_type=model.skeleton.config.model_type,
+            model_class=type(model.skeleton).__name__,
             family=model.family.name if model.family else None,
             weights_bytes=sum(path.stat().st_size for path in weights),
         ),
@@ -59,11 +67,12 @@ def describe(job: Job, folder: Path, verification: Verification | None, seconds:
         calibration=job.calibration.sources if job.calibration else [],
         layers={layer.stored: str(scheme_of(job.recipe)) for layer in job.layers.values()}
         | dict.fromkeys(floats, "float"),
+        experts=experts,
         tensors=account(job),
         weights_bytes=sum((folder / shard.file).stat().st_size for shard in job.shards),
         files={
-            path.relative_to(folder).as_posix(): manifest.File(bytes=path.stat().st_size, sha256=sha256(path))
-            for path in paths
+            name: manifest.File(bytes=path.stat().st_size, sha256=hashes.get(name) or sha256(path))
+            for name, path in paths.items()
         },
         files_left_out=[n for n in source.listed if source.folder / n not in used and not n.endswith(".index.json")],
         verification=verification,

@@ -13,6 +13,7 @@ from octavo.errors import OctavoError, VerdictError, explain
 from octavo.kernels import cpu
 from octavo.manifest import Manifest, Verification
 from octavo.measure import divergence
+from octavo.measure.verify import Trial, cost, failure, verify_checkpoint
 from octavo.models.source import locate
 from octavo.pipeline import blocks, output
 from octavo.pipeline.job import Job, Shard, prepare
@@ -21,10 +22,6 @@ from octavo.progress import Step, log
 from octavo.recipe import Recipe
 from octavo.runtime.load import open_checkpoint
 from octavo.texts import tokens
-from octavo.texts.tokens import Samples
-
-# Sound 8-bit models stay under about 0.03; broken ones are far above this.
-MAX_KL = 0.1
 
 
 def quantize(
@@ -75,32 +72,30 @@ def _run(job: Job, work: Workspace) -> Manifest:
     work.require_space(_space(job, shards))
 
     total = sum(blocks.cost(job, index) for shard in shards for index in shard.blocks)
-    total += divergence.cost(job.model, job.scoring.count) if job.scoring else 0
+    total += cost(job.model, job.trial) if job.trial else 0
     with progress.bar(total) as step:
         started = time.perf_counter()
-        blocks.write_shards(job, work, shards, step)
+        hashes = blocks.write_shards(job, work, shards, step)
         output.make_loadable(job, work.model)
         seconds = {"quantize": time.perf_counter() - started}
         verification = None
-        if job.scoring:
-            verification = _verify(job, job.scoring, work.model, step)
+        if job.trial:
+            verification = _verify(job, job.trial, work.model, step)
             seconds["verify"] = time.perf_counter() - started - seconds["quantize"]
         step("Writing the card", 0)
-        return output.describe(job, work.model, verification, seconds)
+        return output.describe(job, work.model, hashes, verification, blocks.expert_report(job, work), seconds)
 
 
-def _verify(job: Job, scoring: Samples, folder: Path, step: Step) -> Verification:
-    written = open_checkpoint(locate(folder))
-    result = divergence.divergence(job.model, written, scoring.tokens, step)
-    if result.kl <= MAX_KL and math.isfinite(result.kl):
-        return Verification(text=scoring.sources[0], kl=result.kl, top1=result.top1, max_kl=MAX_KL, kernel=cpu.chosen())
+def _verify(job: Job, trial: Trial, folder: Path, step: Step) -> Verification:
+    written = open_checkpoint(locate(folder), job.model.kind)
+    result = verify_checkpoint(job.model, written, trial, step)
+    found = failure(result)
+    if found is None:
+        return result
 
     step("Looking for the worst block", 0)
-    errors = divergence.block_errors(job.model, written, scoring.tokens)
+    errors = divergence.block_errors(job.model, written, trial.samples.tokens)
     worst = max(errors, key=errors.__getitem__)
-    found = (
-        f"KL is {result.kl:.3f}, over the limit of {MAX_KL}" if math.isfinite(result.kl) else "the output is not finite"
-    )
     harm = f"off by {errors[worst]:.1%}" if math.isfinite(errors[worst]) else "not finite"
     gentler = "" if job.recipe.scheme == "w8a16" else "--scheme w8a16 or "
     raise VerdictError(

@@ -1,10 +1,11 @@
 """The folder beside the output where work is kept until it is complete.
 
 OUT.partial/
-    octavo-work.txt     which job this is
-    model/              becomes OUT, in one rename
-    activations-N.safetensors   the calibration samples as they enter block N
-    replaced/           the earlier OUT, for the instant between two renames
+    octavo-work.txt            which job this is
+    model/                     becomes OUT, in one rename
+    activations-N.safetensors  the calibration samples as they enter block N
+    experts-N.json             how many tokens each expert of block N saw
+    replaced/                  the earlier OUT, for the instant between two renames
 """
 
 import os
@@ -41,6 +42,9 @@ class Workspace:
 
     def activations(self, block: int) -> Path:
         return self.root / f"activations-{block}.safetensors"
+
+    def expert_tokens(self, block: int) -> Path:
+        return self.root / f"experts-{block}.json"
 
     def drop_activations(self, but: int) -> None:
         for path in self.root.glob("activations-*"):
@@ -139,7 +143,7 @@ def _begin(work: Workspace, job: str) -> None:
             log.info("Starting again: the work in %s is for another model or recipe.", work.root)
         _empty(work.root, {_LOCK, _JOB})
         marker.write_text(job)
-    _empty(work.root, {_LOCK, _JOB, "model", *(path.name for path in work.root.glob("activations-*"))})
+    shutil.rmtree(work.root / "replaced", ignore_errors=True)
     work.model.mkdir(exist_ok=True)
 
 

@@ -21,6 +21,8 @@ def answer(checkpoint: str, prompt: str, max_tokens: int, emit: Callable[[str], 
     if not prompt.strip():
         raise OctavoError("The prompt is empty. Give some text.")
     opened = open_checkpoint(locate(checkpoint))
+    if opened.kind != "generator":
+        raise OctavoError(f"{checkpoint} answers no prompts: its kind is {opened.kind}. Use it through octavo.load.")
     tokenizer = architecture.tokenizer(opened.source)
     if tokenizer.chat_template:
         ids = encode_chat(tokenizer, [{"role": "user", "content": prompt}], add_generation_prompt=True)

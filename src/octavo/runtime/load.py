@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NoReturn, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -13,10 +13,12 @@ from octavo.errors import OctavoError
 from octavo.files import read_json
 from octavo.formats import compressed_tensors
 from octavo.kernels import cpu
-from octavo.models.model import Model, fill, linear_shape, open_model
+from octavo.models import kinds
+from octavo.models.fill import embed, fill
+from octavo.models.model import Model, Substitute, linear_shape, open_model
 from octavo.models.source import Source, fetch, locate
 from octavo.models.store import Store, open_store
-from octavo.models.walk import embedding_and_head
+from octavo.recipe import Kind
 from octavo.runtime.modules import Head, QuantizedLinear
 from octavo.scheme import Scheme
 
@@ -33,14 +35,15 @@ def load(checkpoint: str | os.PathLike[str], device: str | torch.device = "auto"
     return assemble(open_checkpoint(locate(checkpoint)))
 
 
-def open_checkpoint(source: Source) -> Model:
+def open_checkpoint(source: Source, kind: Kind | None = None) -> Model:
     # Both can refuse, which they should do before any download.
     cpu.chosen()
     compressed_tensors.layers(source.config, {})
     source = fetch(source)
     store = open_store(source.folder)
     layers = compressed_tensors.layers(source.config, store)
-    return open_model(source, store, {name: partial(_layer, store, name, scheme) for name, scheme in layers.items()})
+    substitutes: dict[str, Substitute] = {name: partial(_layer, store, name, scheme) for name, scheme in layers.items()}
+    return open_model(source, store, kind or kinds.detect(source) or "generator", substitutes)
 
 
 def _layer(store: Store, name: str, scheme: Scheme, original: nn.Module) -> nn.Module:
@@ -52,25 +55,23 @@ def _layer(store: Store, name: str, scheme: Scheme, original: nn.Module) -> nn.M
 
 
 def assemble(model: Model) -> PreTrainedModel:
-    embedding, head = embedding_and_head(model)
-    tables = f"{embedding}.weight", f"{head}.weight"
-    whole = cast(PreTrainedModel, fill(model, "", skip=tables))
+    # A head that is more than a product stays as transformers has it.
+    head = model.head if model.head and linear_shape(model.skeleton.get_submodule(model.head)) else None
+    tables = {name: model.stored_as[f"{name}.weight"] for name in (model.embedding, head) if name}
+    whole = cast(PreTrainedModel, fill(model, "", skip={f"{name}.weight" for name in tables}))
     # One read for each stored tensor, so that a tie stays a tie.
-    read = {key: nn.Parameter(model.store[key].read(), False) for key in {model.stored_as[name] for name in tables}}
-    embedding_weight, head_weight = (read[model.stored_as[name]] for name in tables)
-    whole.get_submodule(embedding).weight = embedding_weight
-    whole.get_submodule(embedding).register_forward_hook(_widen)
-    whole.set_submodule(head, Head(head_weight, cast(nn.Parameter | None, whole.get_submodule(head).bias)))
+    read = {key: nn.Parameter(model.store[key].read(), False) for key in set(tables.values())}
+    embedding = whole.get_submodule(model.embedding)
+    embedding.weight = read[tables[model.embedding]]
+    embedding.forward = partial(embed, embedding, embedding.weight.__getitem__)
+    if head:
+        whole.set_submodule(head, Head(read[tables[head]], cast(nn.Parameter | None, whole.get_submodule(head).bias)))
 
     settings = model.source.folder / "generation_config.json"
-    if settings.is_file():
+    if model.head and settings.is_file():
         whole.generation_config = GenerationConfig.from_dict(read_json(settings))
     whole.save_pretrained = _refuse_to_save  # type: ignore[method-assign]
     return whole
-
-
-def _widen(module: nn.Module, args: Any, output: Tensor) -> Tensor:
-    return output.float()
 
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:

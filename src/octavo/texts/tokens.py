@@ -29,6 +29,7 @@ CHARACTERS_PER_TOKEN = 16
 class Samples:
     tokens: list[list[int]]
     sources: list[Text]
+    types: list[list[int]] | None = None  # which segment of a pair each token is in
 
     @property
     def count(self) -> int:
@@ -77,8 +78,13 @@ def _sample(path: Path, count: int, length: int, seed: int, tokenizer: PreTraine
     tokens = _choose(encoded, count, rng)
     if not tokens:
         raise OctavoError(f"{path} holds no text. Give a file with some, or drop --calib to use the built-in text.")
-    name = "built-in" if path in (CALIBRATION, SCORING) else str(path)
-    return Samples(tokens, [Text(source=name, sha256=sha256(path), samples=len(tokens), tokens=sum(map(len, tokens)))])
+    return described(path, tokens)
+
+
+def described(path: Path, tokens: list[list[int]], types: list[list[int]] | None = None) -> Samples:
+    name = "built-in" if path.parent == CALIBRATION.parent else str(path)
+    text = Text(source=name, sha256=sha256(path), samples=len(tokens), tokens=sum(map(len, tokens)))
+    return Samples(tokens, [text], types)
 
 
 def _choose(items: Iterable[T], count: int, rng: random.Random) -> list[T]:
@@ -91,7 +97,7 @@ def _encode(document: Document, tokenizer: PreTrainedTokenizerBase, length: int)
     if isinstance(document, Passage):
         ids = tokenizer.encode(document.text, verbose=False)
         # Every window starts as real input does: models that expect a first token behave differently without it.
-        first = ids[:1] if ids[:1] == [tokenizer.bos_token_id] and length > 1 else []
+        first = ids[:1] if ids[:1] in ([tokenizer.bos_token_id], [tokenizer.cls_token_id]) and length > 1 else []
         step = length - len(first)
         return [first + ids[start : start + step] for start in range(len(first), len(ids), step)]
     if isinstance(document, list):

@@ -1,6 +1,6 @@
 """Our products against torch's float32 and bfloat16, activation rounding included.
 
-    python benchmarks/kernels.py [--kernel avx2]
+    python benchmarks/products.py [--kernel avx2]
 
 Contenders take turns, and each call reads the next of several copies of its weight, so that weights come from
 memory as they do in a model, not from the cache. Figures are medians.

@@ -1,0 +1,58 @@
+// Rounds one group of weights to nearest, straight from the dtype that they are stored in.
+#pragma once
+
+#include <math.h>
+
+#include "half.h"
+
+namespace octavo {
+namespace {
+
+template <Dtype kDtype>
+inline float weight_at(const void* weights, int64_t i) {
+    if (kDtype == Dtype::kFloat32) return static_cast<const float*>(weights)[i];
+    return widen<kDtype == Dtype::kBfloat16>(static_cast<const uint16_t*>(weights)[i]);
+}
+
+// The least number of `dtype` that is no smaller than `exact`. Rounded up, a scale clips nothing and is never zero.
+inline float storable(float exact, Dtype dtype) {
+    if (exact < 0x1p-126f) exact = 0x1p-126f;
+    if (dtype == Dtype::kFloat32 || exact != exact) return exact;
+    if (dtype == Dtype::kFloat16 && exact < 0x1p-14f) return ceilf(exact * 0x1p24f) * 0x1p-24f;
+    const uint32_t dropped = dtype == Dtype::kBfloat16 ? 0xffff : 0x1fff;
+    return bits_as<float>((bits_as<uint32_t>(exact) + dropped) & ~dropped);
+}
+
+inline int32_t float8_code(float x) {
+    const float magnitude = Float8::round(__builtin_fabsf(x));
+    const int32_t normal = (bits_as<int32_t>(magnitude) >> 20) - ((127 - 7) << 3);
+    return (magnitude < 0x1p-6f ? nearest(magnitude * 0x1p9f) : normal) | (bits_as<uint32_t>(x) >> 31 << 7);
+}
+
+template <Dtype kDtype>
+void round_group_of(const RoundJob& job, int64_t group) {
+    const int64_t size = job.group_size, first = group * size;
+    const void* weights = job.weights;
+    int32_t top = 0;
+    for (int64_t i = first; i < first + size; ++i) {
+        const int32_t magnitude = bits_as<int32_t>(weight_at<kDtype>(weights, i)) & 0x7fffffff;
+        top = magnitude > top ? magnitude : top;
+    }
+    // Zeros get a scale that float16 holds too, should an engine cast it.
+    const float exact = top ? bits_as<float>(top) / (job.fp8 ? Float8::kLimit : Int8::kLimit) : 0x1p-14f;
+    const float scale = job.scales[group] = storable(exact, job.scale_dtype);
+    int8_t* __restrict codes = job.codes;
+    if (job.fp8)
+        for (int64_t i = first; i < first + size; ++i) codes[i] = float8_code(weight_at<kDtype>(weights, i) / scale);
+    else
+        for (int64_t i = first; i < first + size; ++i) codes[i] = Int8::round(weight_at<kDtype>(weights, i) / scale);
+}
+
+void round_group(const RoundJob& job, int64_t group) {
+    if (job.dtype == Dtype::kFloat32) return round_group_of<Dtype::kFloat32>(job, group);
+    if (job.dtype == Dtype::kBfloat16) return round_group_of<Dtype::kBfloat16>(job, group);
+    round_group_of<Dtype::kFloat16>(job, group);
+}
+
+}  // namespace
+}  // namespace octavo

@@ -1,0 +1,95 @@
+"""The check that ends every run: is the checkpoint on disk still the model that it was made from?"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from octavo.kernels import cpu
+from octavo.manifest import Verification
+from octavo.measure import divergence, retrieval
+from octavo.models import architecture, kinds
+from octavo.models.model import Model
+from octavo.models.walk import Call, Visit, Walker, load_block
+from octavo.progress import Step
+from octavo.texts import ranking, tokens
+from octavo.texts.tokens import Samples
+
+# Each limit lies far from sound 8-bit models, and far from broken ones.
+MAX_KL = 0.1
+MIN_COSINE = 0.98
+MIN_RANK_AGREEMENT = 0.8  # chance is 0.5
+
+# The time that a token takes in a quantized block, where a float block takes 1. Only the progress bar uses it.
+QUANTIZED_COST = 0.4
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What both models will be given. It is made before any work, because it can show bad input."""
+
+    samples: Samples
+    pooling: kinds.Pooling | None = None  # an embedder's
+    verdicts: list[int] | None = None  # the "no" and "yes" of a reranker that has a language model's head
+
+
+def trial(model: Model, tokenizer: PreTrainedTokenizerBase) -> Trial:
+    context = architecture.context_length(model.skeleton)
+    if model.kind == "generator":
+        return Trial(tokens.scoring(tokenizer, context))
+    if model.kind == "embedder":
+        default: kinds.Pooling = "mean" if architecture.is_encoder(model.skeleton.config) else "lasttoken"
+        return Trial(ranking.sentences(tokenizer, context), pooling=kinds.pooling(model.source, default))
+    verdicts = ranking.verdict_tokens(tokenizer) if model.head else None
+    return Trial(ranking.pairs(tokenizer, context, prompted=bool(verdicts)), verdicts=verdicts)
+
+
+def cost(model: Model, trial: Trial) -> float:
+    """The total of the amounts that `verify_checkpoint` passes to its `step`."""
+    head = model.size(model.head) if model.head and model.kind == "generator" else 0
+    return trial.samples.count * (sum(map(model.cost, model.blocks)) * (1 + QUANTIZED_COST) + 2 * head)
+
+
+def verify_checkpoint(original: Model, quantized: Model, trial: Trial, step: Step) -> Verification:
+    """The samples go through as one batch, so a few thousand tokens is the right size."""
+    samples = trial.samples
+
+    def visitor(model: Model, label: str, rate: float) -> Visit:
+        def visit(index: int, call: Call) -> Any:
+            step(f"Scoring the {label}, block {index + 1}", samples.count * rate * model.cost(model.blocks[index]))
+            return call(load_block(model, index))
+
+        return visit
+
+    both = (
+        (Walker(original), visitor(original, "original", 1)),
+        (Walker(quantized), visitor(quantized, "result", QUANTIZED_COST)),
+    )
+    record = Verification(text=samples.sources[0], kernel=cpu.chosen(), limit=MAX_KL)
+    if trial.pooling:
+        vectors = [retrieval.embeddings(walker, samples, visit, trial.pooling) for walker, visit in both]
+        cosines = torch.cosine_similarity(vectors[0], vectors[1])
+        record.cosine, record.worst_cosine, record.limit = float(cosines.mean()), float(cosines.min()), MIN_COSINE
+    elif original.kind == "reranker":
+        scores = [retrieval.relevance(walker, samples, visit, trial.verdicts) for walker, visit in both]
+        record.rank_agreement, record.top1 = retrieval.rank_agreement(
+            *(s.view(len(ranking.topics()), -1) for s in scores)
+        )
+        record.limit = MIN_RANK_AGREEMENT
+    else:
+        expected, actual = (walker.features(samples.tokens, visit) for walker, visit in both)
+        record.kl, record.top1 = divergence.divergence(both[0][0], expected, both[1][0], actual, step)
+    return record
+
+
+def failure(record: Verification) -> str | None:
+    """What is wrong with the result, if anything."""
+    figures = {"KL": record.kl, "the mean cosine": record.cosine, "rank agreement": record.rank_agreement}
+    name, value = next((name, value) for name, value in figures.items() if value is not None)
+    if not math.isfinite(value):
+        return "the output is not finite"
+    if value > record.limit if name == "KL" else value < record.limit:
+        return f"{name} is {value:.3f}, {'over' if name == 'KL' else 'under'} the limit of {record.limit}"
+    return None

@@ -1,0 +1,64 @@
+"""What a model is for: generating, embedding or reranking. That decides its class and how it is verified."""
+
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from octavo.errors import OctavoError
+from octavo.files import front_matter, read_json, read_json_list
+from octavo.manifest import MANIFEST
+from octavo.models.source import Source
+from octavo.recipe import Kind
+
+Pooling = Literal["cls", "mean", "max", "lasttoken"]
+
+_TAGS: dict[str, Kind] = {
+    "text-ranking": "reranker",
+    "sentence-similarity": "embedder",
+    "feature-extraction": "embedder",
+    "text-generation": "generator",
+}
+_OLD_POOLING: dict[str, Pooling] = {"cls_token": "cls", "lasttoken": "lasttoken", "max_tokens": "max"}
+
+
+def detect(source: Source) -> Kind | None:
+    """The kind that the model's files point to, strongest evidence first. None if they say nothing."""
+    architecture = named_architecture(source)
+    if (source.folder / MANIFEST).is_file():
+        recipe = read_json(source.folder / MANIFEST).get("recipe")
+        if isinstance(recipe, dict) and recipe.get("kind") in get_args(Kind):
+            return recipe["kind"]
+    if architecture.endswith("ForSequenceClassification") or _module(source, "LogitScore") is not None:
+        return "reranker"
+    if _module(source, "Pooling") is not None:
+        return "embedder"
+    if architecture.endswith("Model") and "LM" not in architecture.removesuffix("Model")[-6:]:
+        return "embedder"
+    # Qwen3-Reranker's config and weights are exactly those of a generator.
+    if "rerank" in Path(source.name).name.lower():
+        return "reranker"
+    return _TAGS.get(str(front_matter(source.folder / "README.md").get("pipeline_tag")))
+
+
+def named_architecture(source: Source) -> str:
+    named = source.config.get("architectures")
+    return str(named[0]) if isinstance(named, list) and named else ""
+
+
+def pooling(source: Source, default: Pooling) -> Pooling:
+    """How sentence-transformers' files say that tokens become one vector. Weighted means count as the mean."""
+    module = _module(source, "Pooling")
+    if module is None:
+        return default
+    path = source.folder / Path(str(module.get("path", ""))).name / "config.json"
+    if not path.is_file():
+        raise OctavoError(f"{path} is missing, though modules.json names it. Download the model again.")
+    settings = read_json(path)
+    if settings.get("pooling_mode") in get_args(Pooling):
+        return settings["pooling_mode"]
+    return next((mode for key, mode in _OLD_POOLING.items() if settings.get(f"pooling_mode_{key}")), "mean")
+
+
+def _module(source: Source, name: str) -> dict[str, Any] | None:
+    path = source.folder / "modules.json"
+    modules = read_json_list(path) if path.is_file() else []
+    return next((item for item in modules if isinstance(item, dict) and str(item.get("type")).endswith(name)), None)

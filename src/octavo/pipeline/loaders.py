@@ -1,0 +1,68 @@
+"""Telling other programs which layers stay float, and telling the user which programs can load the result."""
+
+import re
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from octavo.models import architecture, names
+from octavo.models.experts import Experts
+from octavo.models.model import Model
+from octavo.pipeline.layers import Layer
+from octavo.recipe import Recipe
+
+
+def float_layers(model: Model, chosen: list[Layer]) -> list[str]:
+    """The linear layers that stay float, by their names in the files. Some only vLLM builds, such as a draft head."""
+    modules = model.skeleton.named_modules(remove_duplicate=False)
+    tables = {model.stored_as.get(f"{name}.weight") for name, module in modules if isinstance(module, nn.Embedding)}
+    others = tables | {f"{layer.stored}.weight" for layer in chosen}
+    matrices = (key for key, stored in model.store.items() if key.endswith(".weight") and len(stored.shape) == 2)
+    found = [key.removesuffix(".weight") for key in matrices if key not in others]
+    return found if not model.head or model.stored_as[f"{model.head}.weight"] not in tables else [*found, model.head]
+
+
+def ignore_list(model: Model, chosen: list[Layer]) -> list[str]:
+    """Every name under which a loader might look for a linear layer that stays float."""
+    quantized = {name for layer in chosen for name in (layer.module, layer.stored)}
+    modules = model.skeleton.named_modules(remove_duplicate=False)
+    built = [name for name, module in modules if isinstance(module, nn.Linear | Conv1D) and name not in quantized]
+    found = [*built, *float_layers(model, chosen)]
+
+    if model.kind != "generator" or model.language != "":
+        # Such files are also loaded into other classes, which have another prefix and may add a head.
+        blocks = re.compile(rf".*?((encoder\.)?{model.blocks[0].split('.')[-2]}\.\d+\..*)")
+        inside = [blocks.fullmatch(name) for name in built if name.startswith(model.blocks[0].rpartition(".")[0])]
+        found += [f"{prefix}{name[1]}" for name in inside if name for prefix in ("", "model.")]
+        found += [] if architecture.is_encoder(model.skeleton.config) else ["lm_head"]
+
+    # Engines rename and fuse what is inside a vision tower or a draft head, so each is also covered whole.
+    towers = {
+        re.sub(r"^model\.", "", name).split(".")[0] for name in [*model.towers, *model.store] if _is_tower(model, name)
+    }
+    found += [rf"re:(.*\.)?{re.escape(tower)}\..*" for tower in sorted(towers)]
+    # vLLM asks about experts one by one, even where they are stored stacked.
+    for parameter, key in model.stored_as.items():
+        if key in model.store and len(model.store[key].shape) == 3 and (stack := re.match(r".*experts\.", parameter)):
+            found.append(f"re:{re.escape(stack[0])}.*")
+    return list(dict.fromkeys(found))
+
+
+def _is_tower(model: Model, name: str) -> bool:
+    return name in model.towers or name.startswith("mtp.")
+
+
+def transformers_fault(model: Model, chosen: list[Layer], recipe: Recipe) -> str | None:
+    """Why plain transformers cannot load the result, if it cannot."""
+    if any(layer.transposed for layer in chosen):
+        return "it cannot apply scales to Conv1D layers, and only warns"
+    stacks = [name for name, module in model.skeleton.named_modules() if isinstance(module, Experts)]
+    if not stacks:
+        return None
+    first = model.stored_as[f"{stacks[0]}.0.down_proj.weight"]
+    if not names.joins(model.skeleton, first):
+        return "it cannot read this family's experts one by one, so it fills them at random and only warns"
+    quantized = {layer.module for layer in chosen}
+    if recipe.scheme == "w8a8" or (recipe.scheme == "w8a16" and any(f"{s}.0.up_proj" not in quantized for s in stacks)):
+        return "it reads experts only with --scheme fp8, or with all of them in --scheme w8a16"
+    return None
