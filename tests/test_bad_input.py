@@ -85,7 +85,7 @@ def test_configs(refused, source, changes, saying):
 
 
 def test_damaged_shards(refused, tmp_path):
-    source = tiny.save(tmp_path / "source", shard="100KB")
+    source = tiny.save(tmp_path / "source", saving={"max_shard_size": "100KB"})
     shard = sorted(source.glob("*.safetensors"))[-1]
     shard.write_bytes(shard.read_bytes()[:-10])
     refused(source, saying=[shard.name, "truncated"])

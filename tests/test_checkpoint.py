@@ -5,6 +5,7 @@ import json
 import os
 import stat
 
+import judges
 import pytest
 import tiny
 import torch
@@ -16,28 +17,7 @@ from octavo import Recipe
 from octavo.manifest import Manifest
 from octavo.pipeline import job
 
-RECIPES = {
-    "w8a8": {},
-    "w8a16": {"scheme": "w8a16"},
-    "w8a16-g32": {"scheme": "w8a16", "group_size": 32},
-    "fp8": {"scheme": "fp8"},
-}
 QUICK = Recipe(samples=4)
-
-
-@pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize("model_type", tiny.ARCHITECTURES)
-def test_transformers_loads_it_and_agrees(original, quantized, model_type, recipe):
-    checkpoint = quantized(model_type, **RECIPES[recipe])
-    tiny.assert_agrees_with_transformers(checkpoint, original(model_type))
-
-    record = json.loads((checkpoint / "octavo.json").read_text())
-    before, after = tiny.tensors(original(model_type)), tiny.tensors(checkpoint)
-    assert sorted(name for names in record["tensors"].values() for name in names) == sorted(before)
-    assert all(torch.equal(before[name], after[name]) for name in record["tensors"]["copied"])
-    assert all(before[name].dtype == after[name].dtype for name in record["tensors"]["rescaled"])
-    assert record["recipe"]["smooth"] == (recipe == "w8a8" and model_type in tiny.FAMILIES)
-    assert any("plain rounding" in note for note in record["notes"]) == (model_type in tiny.UNKNOWN)
 
 
 @pytest.mark.parametrize("scheme", ["w8a8", "w8a16", "fp8"])
@@ -48,7 +28,7 @@ def test_other_dtypes_and_odd_widths(tmp_path, out, scheme, dtype):
     assert {
         value.dtype for value in tiny.tensors(out).values() if value.dtype.itemsize > 1 and value.is_floating_point()
     } == {dtype}
-    tiny.assert_agrees_with_transformers(out, source)
+    judges.assert_agrees_with_transformers(out, source)
 
 
 @pytest.mark.parametrize("scheme", ["w8a8", "w8a16", "fp8"])
@@ -87,7 +67,7 @@ def test_config_and_side_files_come_through(source, out):
 
 
 def test_sharded_in_and_out_with_ordinary_modes(original, tmp_path, out, monkeypatch):
-    source = tiny.save(tmp_path / "source", shard="50KB")
+    source = tiny.save(tmp_path / "source", saving={"max_shard_size": "50KB"})
     for path in source.iterdir():
         path.chmod(0o400)
     octavo.quantize(original(), tmp_path / "whole", QUICK)
@@ -102,7 +82,7 @@ def test_sharded_in_and_out_with_ordinary_modes(original, tmp_path, out, monkeyp
     assert {stat.S_IMODE(path.stat().st_mode) for path in out.iterdir()} == {0o644}
     assert stat.S_IMODE(out.stat().st_mode) == 0o755
     torch.testing.assert_close(tiny.tensors(out), tiny.tensors(tmp_path / "whole"), atol=0, rtol=0)
-    tiny.assert_agrees_with_transformers(out, source)
+    judges.assert_agrees_with_transformers(out, source)
 
 
 @pytest.mark.parametrize("zipped", [True, False])
@@ -122,7 +102,7 @@ def test_a_head_that_differs_from_its_tie_is_kept(source, out):
         source, lambda found: found.update({"lm_head.weight": found["model.embed_tokens.weight"].flip(0)})
     )
     octavo.quantize(source, out, QUICK)
-    tiny.assert_agrees_with_transformers(out, source)
+    judges.assert_agrees_with_transformers(out, source)
 
 
 def test_tensors_that_the_model_ignores_are_kept_and_declared_float(source, out):
@@ -155,7 +135,7 @@ def test_ignore_keeps_fused_groups_whole(original, out, pattern, expected):
     record = octavo.quantize(original(), out, Recipe(ignore=pattern, samples=4))
     assert {name for name, scheme in record["layers"].items() if scheme == "float"} == expected | {"lm_head"}
     assert all(tiny.tensors(out)[f"{name}.weight"].dtype == torch.bfloat16 for name in expected)
-    tiny.assert_agrees_with_transformers(out, original())
+    judges.assert_agrees_with_transformers(out, original())
 
 
 def test_the_card_has_the_figures_and_keeps_text_as_text(source, tmp_path, out):

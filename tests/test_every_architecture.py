@@ -54,7 +54,8 @@ def shrunk(model_type):
     return config
 
 
-@pytest.mark.parametrize("model_type", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+# CPM-Ant ignores the attention mask and looks both ways, so it gives other logits for a sample in a padded batch.
+@pytest.mark.parametrize("model_type", [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if name != "cpmant"])
 def test_it_walks_quantizes_and_loads(model_type, tmp_path, out):
     try:
         source = tiny.save_model(tmp_path / "source", shrunk(model_type))

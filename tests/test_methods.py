@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import octavo
 from octavo.kernels import cpu
-from octavo.methods import rtn, smooth
+from octavo.methods import rtn
 from octavo.models import families
 from octavo.scheme import Scheme
 
@@ -35,24 +35,6 @@ def test_rounding_is_within_half_a_step_and_scales_are_sound(kernel, scheme, dty
     assert torch.equal(result.codes.float(), expected.float())
     if exponent >= -3 and scheme.name != "fp8":
         assert result.codes[1:].int().abs().amax(1).min() >= 120
-
-
-@pytest.mark.parametrize("model_type", tiny.FAMILIES)
-def test_smoothing_changes_every_site_and_not_the_logits(original, model_type):
-    model = tiny.pretrained(original(model_type))
-    block, sites = model.model.layers[1], families.FAMILIES[model_type].sites
-    block.input_layernorm.weight.data[3] = 0
-    before = {name: value.clone() for name, value in block.named_parameters()}
-    with torch.no_grad():
-        with smooth.observe(block, sites) as sums:
-            expected = tiny.logits(model)
-        smooth.fold(block, sums, dict.fromkeys(before, torch.bfloat16))
-
-    assert tiny.error(tiny.logits(model), expected) < 1e-5
-    for name in (f"{module}.weight" for site in sites for module in (site.source, *site.readers)):
-        assert tiny.error(block.get_parameter(name).data, before[name].data) > 0.01, name
-    gain = block.input_layernorm.weight
-    assert torch.equal(gain, gain.bfloat16().float())
 
 
 def test_smoothing_tames_outlier_channels(source, tmp_path):

@@ -1,6 +1,7 @@
 """The main job, on real weights from the Hub."""
 
 import json
+import shutil
 
 import pytest
 import tiny
@@ -37,4 +38,14 @@ def test_transformers_measures_the_same_divergence(smollm):
 
 def test_it_answers(smollm, cli):
     result = cli("run", smollm[0], "What is the capital of France?", "--max-tokens", 12, "--json")
+    assert "Paris" in json.loads(result.stdout)["text"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("scheme", ["w8a8", "w8a16", "fp8"])
+def test_the_granite_mixture_of_experts(cli, out, scheme):
+    record = octavo.quantize("ibm-granite/granite-3.1-1b-a400m-instruct", out, octavo.Recipe(scheme=scheme))
+    result = cli("run", out, "What is the capital of France?", "--max-tokens", 16, "--json")
+    shutil.rmtree(out)
+    assert 0 < record["verification"]["kl"] < 0.03
     assert "Paris" in json.loads(result.stdout)["text"]

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from test_kinds import EMBEDDER, qwen_embedder
 from transformers import AutoTokenizer
 
 import octavo
@@ -24,10 +25,11 @@ def without_network():
     return []
 
 
-def in_vllm(checkpoints, prompt, folder):
+def in_vllm(checkpoints, prompt, folder, **options):
     answers = [folder / f"answer-{index}.json" for index in range(len(checkpoints))]
     requests = [
-        {"model": str(a), "prompt": prompt, "answer": str(b)} for a, b in zip(checkpoints, answers, strict=True)
+        {"model": str(a), "prompt": prompt, "answer": str(b), "options": options}
+        for a, b in zip(checkpoints, answers, strict=True)
     ]
     (folder / "requests.json").write_text(json.dumps(requests))
     command = [ROOT / ".venv-vllm/bin/python", ROOT / "tests/engines/run_vllm.py", folder / "requests.json"]
@@ -54,18 +56,54 @@ def test_smollm_answers_in_w8a8_and_fp8(tmp_path):
         assert distance(answer, checkpoint, prompt) < 0.1
 
 
-@pytest.mark.full
-def test_every_family_and_ignored_layers(tmp_path):
-    cases = [(model_type, {}) for model_type in (*tiny.FAMILIES, "gpt_neox", "gpt2")]
-    cases += [("llama", {"ignore": ["layers.0.*.k_proj", "down_proj"]}), ("qwen2", {"scheme": "fp8"})]
-    checkpoints = [tmp_path / f"{index}-{model_type}" for index, (model_type, _) in enumerate(cases)]
-    for out, (model_type, choices) in zip(checkpoints, cases, strict=True):
-        # vLLM's attention needs heads of 32 or more, and it has one window for all of Qwen2's layers.
-        changes = {"use_sliding_window": False} if model_type == "qwen2" else {}
-        source = tiny.save(tmp_path / f"source-{out.name}", model_type, hidden_size=128, **changes)
-        octavo.quantize(source, out, octavo.Recipe(samples=4, **choices))
+# vLLM's CPU attention needs wide heads, and it has one window for all of Qwen2's layers.
+WIDE = {"hidden_size": 128, "intermediate_size": 128, "use_sliding_window": False}
+WIDE_HYBRID = {
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_value_heads": 32,
+    "linear_num_key_heads": 16,
+}
+
+
+def assert_vllm_agrees(checkpoints, folder, **options):
     prompt = tiny.token_ids()[0].tolist()
-    answers = in_vllm(checkpoints, prompt, tmp_path)
+    answers = in_vllm(checkpoints, prompt, folder, **options)
     distances = {out.name: distance(answer, out, prompt) for out, answer in zip(checkpoints, answers, strict=True)}
     # A layer that is loaded wrongly gives about 1.
     assert max(distances.values()) < 0.2, distances
+
+
+@pytest.mark.full
+def test_dense_families_and_ignored_layers(tmp_path):
+    dense = "llama", "mistral", "qwen2", "qwen3", "granite", "gemma3_text", "phi3", "gpt_neox", "gpt2"
+    cases = [(model_type, {}) for model_type in dense]
+    cases += [("llama", {"ignore": ["layers.0.*.k_proj", "down_proj"]}), ("qwen2", {"scheme": "fp8"})]
+    checkpoints = [tmp_path / f"{index}-{model_type}" for index, (model_type, _) in enumerate(cases)]
+    for out, (model_type, choices) in zip(checkpoints, cases, strict=True):
+        source = tiny.save(tmp_path / f"source-{out.name}", model_type, **WIDE)
+        octavo.quantize(source, out, octavo.Recipe(samples=4, **choices))
+    assert_vllm_agrees(checkpoints, tmp_path)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("draft", [False, True])
+def test_a_hybrid_in_a_vision_wrapper(tmp_path, out, draft):
+    source = tiny.save(tmp_path / "source", "qwen3_5", **WIDE_HYBRID)
+    tiny.add_draft_head(source)
+    octavo.quantize(source, out, octavo.Recipe(samples=4))
+    options = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}} if draft else {}
+    assert_vllm_agrees([out], tmp_path, language_model_only=True, **options)
+
+
+@pytest.mark.full
+def test_embedders(tmp_path):
+    qwen = qwen_embedder(tmp_path / "source")
+    tiny.add_pooling(qwen, word_embedding_dimension=64, pooling_mode_lasttoken=True, pooling_mode_mean_tokens=False)
+    checkpoints, ids = [tmp_path / "qwen", tmp_path / "bert"], tiny.token_ids()
+    for source, out in zip((qwen, EMBEDDER), checkpoints, strict=True):
+        octavo.quantize(source, out, octavo.Recipe(samples=4, ignore="re:.*\\.1\\."))
+    last, mean = (tiny.logits(octavo.load(out), ids) for out in checkpoints)
+    answers = in_vllm(checkpoints, ids[0].tolist(), tmp_path, runner="pooling")
+    for ours, answer in zip((last[-1], mean.mean(0)), answers, strict=True):
+        assert torch.cosine_similarity(ours, torch.tensor(answer["embedding"]), 0) > 0.99

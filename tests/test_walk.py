@@ -5,19 +5,20 @@ import tiny
 import torch
 
 import octavo
-from octavo.measure import divergence
-from octavo.models import walk
+from octavo.measure import divergence, verify
+from octavo.models import kinds, walk
 from octavo.models.model import open_model
 from octavo.models.source import locate
 from octavo.models.store import open_store
 from octavo.pipeline.blocks import Sample
 from octavo.runtime.load import open_checkpoint
+from octavo.texts.tokens import described
 
 SAMPLES = [tiny.token_ids(count, seed=count)[0].tolist() for count in (30, 11, 1)]
 
 
 def opened(folder):
-    return open_model(locate(folder), open_store(folder))
+    return open_model(locate(folder), open_store(folder), kinds.detect(locate(folder)) or "generator")
 
 
 def expected_logits(model):
@@ -27,7 +28,7 @@ def expected_logits(model):
 def walked_logits(model):
     walker = walk.Walker(model)
     features = walker.features(SAMPLES, lambda index, call: call(walk.load_block(model, index)))
-    return torch.cat([walker.logits(part) for part in features.split(16)])
+    return torch.cat([walker.logits(part) for part in features.split(16)]) if model.head else features
 
 
 @pytest.mark.parametrize("model_type", [*tiny.ARCHITECTURES, "gpt2"])
@@ -54,7 +55,8 @@ def test_calibration_sees_the_activations_of_from_pretrained(original, model_typ
 def test_divergence_equals_a_plain_computation(original, quantized, monkeypatch):
     monkeypatch.setattr(divergence, "LOGIT_ELEMENTS", 5000)
     checkpoint = quantized(scheme="w8a16")
-    result = divergence.divergence(opened(original()), open_checkpoint(locate(checkpoint)), SAMPLES)
+    trial = verify.Trial(described(checkpoint / "config.json", SAMPLES))
+    result = verify.verify_checkpoint(opened(original()), open_checkpoint(locate(checkpoint)), trial, lambda *_: None)
     p, q = expected_logits(tiny.pretrained(original())), expected_logits(tiny.pretrained(checkpoint))
     assert result.kl == pytest.approx(tiny.kl(p, q), rel=0.02)
     assert result.top1 == pytest.approx(float((p.argmax(1) == q.argmax(1)).float().mean()))

@@ -1,14 +1,20 @@
 """Tiny random models of real architectures, saved as transformers saves them."""
 
 import json
+from copy import deepcopy
+from pathlib import Path
 
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
-
-import octavo
-from octavo.runtime.modules import QuantizedLinear
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPLATE = (
@@ -29,26 +35,98 @@ COMMON = {
 }
 GROUPED = {"num_key_value_heads": 2}
 
-# Each row switches on what sets its architecture apart.
-FAMILIES = {
+SPARSE = {**GROUPED, "num_experts_per_tok": 2}
+HYBRID = {
+    **GROUPED,
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [2, 1, 1],
+        "mrope_interleaved": True,
+    },
+}
+SPARSE_HYBRID = {
+    **HYBRID,
+    **SPARSE,
+    "num_experts": 4,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 64,
+}
+GRANITE = {
+    **GROUPED,
+    "tie_word_embeddings": True,
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.22,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 4.0,
+}
+GEMMA = {**GROUPED, "head_dim": 32, "sliding_window": 8, "layer_types": ["sliding_attention"] * 2 + ["full_attention"]}
+IMAGE_TOKEN = 270
+QWEN_VISION = {
+    "vision_config": {
+        "depth": 2,
+        "hidden_size": 64,
+        "intermediate_size": 40,
+        "num_heads": 2,
+        "patch_size": 4,
+        "out_hidden_size": 64,
+        "num_position_embeddings": 16,
+    },
+    "image_token_id": IMAGE_TOKEN,
+    "video_token_id": 271,
+    "vision_start_token_id": 268,
+    "vision_end_token_id": 269,
+}
+GEMMA_VISION = {
+    "vision_config": {
+        "num_hidden_layers": 2,
+        "hidden_size": 32,
+        "intermediate_size": 40,
+        "num_attention_heads": 2,
+        "image_size": 16,
+        "patch_size": 4,
+        "vision_use_head": False,
+    },
+    "mm_tokens_per_image": 4,
+    "image_token_index": IMAGE_TOKEN,
+}
+
+# One row for each family, which switches on what sets it apart.
+DECODERS = {
     "llama": {**GROUPED, "tie_word_embeddings": True, "mlp_bias": True, "attention_bias": True},
     "mistral": {**GROUPED, "sliding_window": 8},
     "qwen2": {**GROUPED, "use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
     "qwen3": {**GROUPED, "head_dim": 32},
-    "granite": {
-        **GROUPED,
-        "tie_word_embeddings": True,
-        "embedding_multiplier": 12.0,
-        "residual_multiplier": 0.22,
-        "attention_multiplier": 0.1,
-        "logits_scaling": 4.0,
-    },
+    "granite": GRANITE,
+    "gemma3_text": GEMMA,
+    "phi3": GROUPED,
+    "mixtral": {**SPARSE, "num_local_experts": 4},
+    "qwen3_moe": {**SPARSE, "num_experts": 12, "moe_intermediate_size": 32, "mlp_only_layers": [0]},
+    "granitemoe": {**GRANITE, **SPARSE, "num_local_experts": 4},
+    "qwen3_5_text": HYBRID,
+    "qwen3_5_moe_text": SPARSE_HYBRID,
 }
+ENCODERS = {"bert": {}, "xlm-roberta": {}}
+# The language model in each wrapper, and the rest of its config.
+WRAPPERS = {
+    "qwen3_5": ("qwen3_5_text", QWEN_VISION),
+    "qwen3_5_moe": ("qwen3_5_moe_text", QWEN_VISION),
+    "gemma3": ("gemma3_text", GEMMA_VISION),
+}
+FAMILIES = DECODERS | ENCODERS | WRAPPERS
 UNKNOWN = {
     "gemma2": {**GROUPED, "head_dim": 16, "sliding_window": 8, "final_logit_softcapping": 2.0},
     "gpt_neox": {},
     "opt": {"ffn_dim": 96, "word_embed_proj_dim": 32},
     "bloom": {},
+    "olmoe": {**SPARSE, "num_experts": 4},
 }
 ARCHITECTURES = FAMILIES | UNKNOWN
 
@@ -63,19 +141,33 @@ def tokenizer():
     )
 
 
-def save(folder, model_type="llama", dtype=torch.bfloat16, shard="1GB", **changes):
-    config = AutoConfig.for_model(model_type, **{**COMMON, **ARCHITECTURES.get(model_type, {}), **changes})
-    return save_model(folder, config, dtype, shard)
+def auto_class(model_type):
+    return (
+        AutoModel
+        if model_type in ENCODERS
+        else AutoModelForImageTextToText
+        if model_type in WRAPPERS
+        else AutoModelForCausalLM
+    )
 
 
-def save_model(folder, config, dtype=torch.bfloat16, shard="1GB", auto=AutoModelForCausalLM):
+def save(folder, model_type="llama", dtype=torch.bfloat16, auto=None, saving=None, **changes):
+    inner, outer = WRAPPERS.get(model_type, (model_type, None))
+    settings = deepcopy({**COMMON, **ARCHITECTURES.get(inner, {}), **changes})
+    config = AutoConfig.for_model(model_type, **({"text_config": settings, **deepcopy(outer)} if outer else settings))
+    return save_model(folder, config, dtype, auto or auto_class(model_type), saving)
+
+
+def save_model(folder, config, dtype=torch.bfloat16, auto=AutoModelForCausalLM, saving=None):
     torch.manual_seed(0)
     model = auto.from_config(config)
     # Fresh gains are all one and biases zero, which would hide a wrong fold.
     for name, parameter in model.named_parameters():
-        if parameter.ndim == 1 and (name.endswith("bias") or "norm" in name):
+        if parameter.ndim == 1 and (name.endswith("bias") or "norm" in name.lower()):
             parameter.data += torch.randn_like(parameter) * (0.05 if name.endswith("bias") else 0.3)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+        elif name.endswith("projection_weight"):  # Gemma's vision projector starts at zero
+            parameter.data.normal_(std=0.2)
+    model.to(dtype).save_pretrained(folder, **saving or {})
     tokenizer().save_pretrained(folder)
     return folder
 
@@ -106,8 +198,14 @@ def token_ids(count=40, seed=0):
     return torch.randint(3, 259, (1, count), generator=torch.Generator().manual_seed(seed))
 
 
-def pretrained(folder, auto=AutoModelForCausalLM):
+def pretrained(folder, auto=None):
     """transformers' own load, which only warns about the tensors that it could not place."""
+    if auto is None:
+        auto = (
+            getattr(transformers, config(folder)["architectures"][0])
+            if isinstance(folder, Path)
+            else AutoModelForCausalLM
+        )
     model, report = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(report.values()), report
     return model
@@ -115,7 +213,8 @@ def pretrained(folder, auto=AutoModelForCausalLM):
 
 @torch.no_grad()
 def logits(model, ids=None):
-    return model(token_ids() if ids is None else ids).logits[0]
+    """Or, for a model without a head, its last hidden states."""
+    return model(token_ids() if ids is None else ids)[0][0]
 
 
 def error(actual, expected):
@@ -132,15 +231,25 @@ def kl(expected, actual):
     return float((p.exp() * (p - q)).sum(-1).mean())
 
 
-def assert_agrees_with_transformers(checkpoint, source):
-    """Layer by layer on the same input, closely; end to end, where rounding one way or the other spreads, loosely."""
-    theirs, ours = pretrained(checkpoint), octavo.load(checkpoint)
-    layers = {theirs.get_submodule(name): part for name, part in ours.named_modules() if type(part) is QuantizedLinear}
-    errors = []
-    for layer in layers:
-        layer.register_forward_hook(lambda layer, args, result: errors.append(error(layers[layer](args[0]), result)))
-    expected = logits(theirs)
-    assert errors and max(errors) < 1e-4
-    rounding = error(expected, logits(pretrained(source)))
-    assert 1e-4 < rounding < 0.12
-    assert error(logits(ours), expected) < rounding
+def add_draft_head(folder):
+    """Give a Qwen3.5 wrapper the multi-token-prediction head that transformers does not build."""
+    found, block = tensors(folder), "model.language_model.layers.1."
+    draft = {name.replace(block, "mtp.layers.0."): value.clone() for name, value in found.items() if block in name}
+    norm = found["model.language_model.norm.weight"]
+    draft |= {f"mtp.{name}.weight": norm.clone() for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    draft["mtp.fc.weight"] = (torch.randn(len(norm), 2 * len(norm)) * 0.06).to(norm.dtype)
+    edit_tensors(folder, lambda stored: stored.update(draft))
+    edit_config(folder, text_config=config(folder)["text_config"] | {"mtp_num_hidden_layers": 1})
+    return draft
+
+
+def add_pooling(folder, **settings):
+    """The files of sentence-transformers."""
+    steps = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
+    modules = [
+        {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{step}"}
+        for index, (path, step) in enumerate(steps.items())
+    ]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text(json.dumps(settings))

@@ -1,6 +1,6 @@
 """Runs checkpoints in vLLM. This file runs in vLLM's own environment, where Octavo is not installed.
 
-usage: run_vllm.py REQUESTS.json, a list of {"model", "prompt", "answer"}. Each result goes to its "answer" file.
+usage: run_vllm.py REQUESTS.json, a list of {"model", "prompt", "answer", "options"}. Each result goes to its "answer" file.
 """
 
 import fcntl
@@ -21,6 +21,14 @@ LOOPBACK_ONLY = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
+SMALL = {
+    "enforce_eager": True,
+    "max_model_len": 128,
+    "max_num_batched_tokens": 512,
+    "max_num_seqs": 4,
+    "kv_cache_memory_bytes": 256 << 20,
+    "gpu_memory_utilization": 0.1,
+}
 GET_FLAGS, SET_FLAGS, UP = 0x8913, 0x8914, 1
 
 
@@ -33,19 +41,16 @@ def raise_loopback():
 
 
 def run(vllm, request):
-    engine = vllm.LLM(
-        request["model"],
-        enforce_eager=True,
-        max_model_len=128,
-        max_num_batched_tokens=512,
-        max_num_seqs=4,
-        kv_cache_memory_bytes=256 << 20,
-        gpu_memory_utilization=0.1,
-    )
+    engine = vllm.LLM(request["model"], **SMALL | request["options"])
     prompt = request["prompt"]
-    (result,) = engine.generate({"prompt_token_ids": prompt}, vllm.SamplingParams(temperature=0, prompt_logprobs=0))
-    logprobs = [step[token].logprob for token, step in zip(prompt[1:], result.prompt_logprobs[1:], strict=True)]
-    Path(request["answer"]).write_text(json.dumps({"text": result.outputs[0].text, "logprobs": logprobs}))
+    if request["options"].get("runner") == "pooling":
+        answer = {"embedding": engine.embed({"prompt_token_ids": prompt})[0].outputs.embedding}
+    else:
+        sampling = vllm.SamplingParams(temperature=0, prompt_logprobs=0)
+        (result,) = engine.generate({"prompt_token_ids": prompt}, sampling)
+        logprobs = [step[token].logprob for token, step in zip(prompt[1:], result.prompt_logprobs[1:], strict=True)]
+        answer = {"text": result.outputs[0].text, "logprobs": logprobs}
+    Path(request["answer"]).write_text(json.dumps(answer))
     engine.llm_engine.engine_core.shutdown()
 
 

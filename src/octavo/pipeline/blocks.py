@@ -175,8 +175,8 @@ def _read(model: Model, key: str) -> Tensor:
 def _require_finite(model: Model, key: str, value: Tensor) -> None:
     if not _finite(value):
         raise OctavoError(
-            f"{model.store[key].name} in {model.store[key].file} holds NaN or infinite values. Download the model again, or go back to "
-            "a checkpoint from before its training diverged."
+            f"{model.store[key].name} in {model.store[key].file} holds NaN or infinite values. Download the model "
+            "again, or go back to a checkpoint from before its training diverged."
         )
 
 
