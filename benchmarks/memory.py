@@ -1,10 +1,12 @@
 """Peak memory and time of `octavo quantize`, with its defaults, on random full-width models.
 
-    python benchmarks/memory.py Qwen3-8B/config.json --layers 4 36
+    python benchmarks/memory.py Qwen3-8B/config.json --layers 1 4 36
 
 Each model is written to a temporary folder (TMPDIR), which needs 1.6 times its size, and is removed afterwards.
+The time for the whole model is projected along the line through the first two depths.
 """
 
+import json
 import sys
 import tempfile
 from pathlib import Path
@@ -15,7 +17,7 @@ import common
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("config", type=Path)
-    parser.add_argument("--layers", type=int, nargs="+", default=[4])
+    parser.add_argument("--layers", type=int, nargs="+", default=[1, 4])
     args = parser.parse_args()
 
     print(
@@ -23,6 +25,7 @@ def main() -> None:
         + "|---" * 8
         + "|"
     )
+    seconds = []
     for layers in args.layers:
         with tempfile.TemporaryDirectory() as scratch:
             source = Path(scratch, "source")
@@ -31,6 +34,13 @@ def main() -> None:
         sizes = f"{record['source']['weights_bytes'] / 1e9:.1f} | {record['weights_bytes'] / 1e9:.1f}"
         times = " | ".join(f"{taken:.0f}" for taken in (*record["seconds"].values(), run.seconds))
         print(f"| {layers} | {sizes} | {run.peak_gib:.2f} | {times} | {record['verification']['kl']:.4f} |", flush=True)
+        seconds.append(run.seconds)
+
+    if len(seconds) > 1:
+        config = json.loads(args.config.read_text())
+        depth = config.get("text_config", config)["num_hidden_layers"]
+        per_block = (seconds[1] - seconds[0]) / (args.layers[1] - args.layers[0])
+        print(f"\nProjected for all {depth} layers: {(seconds[0] + per_block * (depth - args.layers[0])) / 60:.0f} min")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import octavo
+from octavo.models.architecture import is_encoder
 
 pytestmark = pytest.mark.full
 
@@ -39,7 +40,7 @@ SIZES = {
 
 def shrunk(model_type):
     default = AutoConfig.for_model(model_type)
-    if default.is_encoder_decoder or not getattr(default, "is_decoder", True):
+    if default.is_encoder_decoder or not getattr(default, "is_decoder", True) or is_encoder(default):
         raise ValueError("not a decoder")
     if any(isinstance(value, PreTrainedConfig) for value in vars(default).values()):
         raise ValueError("the rule does not reach nested configs")

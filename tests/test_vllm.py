@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from test_kinds import EMBEDDER, qwen_embedder
+from test_kinds import EMBEDDER, RERANKER, qwen_embedder
 from transformers import AutoTokenizer
 
 import octavo
@@ -91,9 +91,10 @@ def test_dense_families_and_ignored_layers(tmp_path):
 def test_a_hybrid_in_a_vision_wrapper(tmp_path, out, draft):
     source = tiny.save(tmp_path / "source", "qwen3_5", **WIDE_HYBRID)
     tiny.add_draft_head(source)
-    octavo.quantize(source, out, octavo.Recipe(samples=4))
+    octavo.quantize(source, out, octavo.Recipe(samples=4, ignore="layers.1.mlp"))
     options = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}} if draft else {}
-    assert_vllm_agrees([out], tmp_path, language_model_only=True, **options)
+    # Prefix caching with a draft head needs a kernel that the CPU build lacks.
+    assert_vllm_agrees([out], tmp_path, language_model_only=True, enable_prefix_caching=False, **options)
 
 
 @pytest.mark.full
@@ -107,3 +108,23 @@ def test_embedders(tmp_path):
     answers = in_vllm(checkpoints, ids[0].tolist(), tmp_path, runner="pooling")
     for ours, answer in zip((last[-1], mean.mean(0)), answers, strict=True):
         assert torch.cosine_similarity(ours, torch.tensor(answer["embedding"]), 0) > 0.99
+
+
+@pytest.mark.full
+def test_a_cross_encoder(tmp_path, out):
+    octavo.quantize(RERANKER, out, octavo.Recipe(samples=4, ignore="layer.1.*.query"))
+    pair = ["How do bees make honey?", "Bees turn nectar into honey in the hive."]
+    expected = float(octavo.load(out)(**AutoTokenizer.from_pretrained(out)(*pair, return_tensors="pt")).logits)
+    (answer,) = in_vllm([out], pair, tmp_path, runner="pooling")
+    assert answer["score"] == pytest.approx(expected, abs=0.2)
+
+
+@pytest.mark.full
+def test_the_names_of_experts(tmp_path):
+    """The CPU build has no 8-bit experts. Left in float, they are still written one by one under the same names."""
+    checkpoints = [tmp_path / name for name in ("granitemoe", "mixtral", "qwen3_moe", "qwen3_5_moe")]
+    for out in checkpoints:
+        changes = WIDE_HYBRID if out.name == "qwen3_5_moe" else WIDE
+        source = tiny.save(tmp_path / f"source-{out.name}", out.name, saving={"save_original_format": False}, **changes)
+        octavo.quantize(source, out, octavo.Recipe(samples=4, ignore="experts"))
+    assert_vllm_agrees(checkpoints, tmp_path, language_model_only=True)

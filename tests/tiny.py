@@ -214,7 +214,7 @@ def pretrained(folder, auto=None):
 @torch.no_grad()
 def logits(model, ids=None):
     """Or, for a model without a head, its last hidden states."""
-    return model(token_ids() if ids is None else ids)[0][0]
+    return model(token_ids() if ids is None else ids, use_cache=False)[0][0]
 
 
 def error(actual, expected):

@@ -1,6 +1,7 @@
 """Runs checkpoints in vLLM. This file runs in vLLM's own environment, where Octavo is not installed.
 
-usage: run_vllm.py REQUESTS.json, a list of {"model", "prompt", "answer", "options"}. Each result goes to its "answer" file.
+usage: run_vllm.py REQUESTS.json, a list of {"model", "prompt", "answer", "options"}.
+Each result goes to its "answer" file.
 """
 
 import fcntl
@@ -43,7 +44,9 @@ def raise_loopback():
 def run(vllm, request):
     engine = vllm.LLM(request["model"], **SMALL | request["options"])
     prompt = request["prompt"]
-    if request["options"].get("runner") == "pooling":
+    if isinstance(prompt[0], str):
+        answer = {"score": engine.score(*prompt)[0].outputs.score}
+    elif request["options"].get("runner") == "pooling":
         answer = {"embedding": engine.embed({"prompt_token_ids": prompt})[0].outputs.embedding}
     else:
         sampling = vllm.SamplingParams(temperature=0, prompt_logprobs=0)

@@ -31,7 +31,7 @@ def detect(source: Source) -> Kind | None:
         return "reranker"
     if _module(source, "Pooling") is not None:
         return "embedder"
-    if architecture.endswith("Model") and "LM" not in architecture.removesuffix("Model")[-6:]:
+    if architecture.endswith("Model") and not architecture.endswith("LMHeadModel"):
         return "embedder"
     # Qwen3-Reranker's config and weights are exactly those of a generator.
     if "rerank" in Path(source.name).name.lower():

@@ -13,7 +13,7 @@ from huggingface_hub.utils import tqdm
 
 from octavo.errors import OctavoError, summary
 from octavo.files import read_json, size_text
-from octavo.progress import console
+from octavo.progress import console, log
 
 # In the order of transformers' preference.
 WEIGHT_FILES = (
@@ -63,7 +63,8 @@ def fetch(source: Source) -> Source:
         return source
     try:
         info = HfApi().model_info(source.name, revision=source.revision, files_metadata=True)
-    except Exception:  # Offline: what the cache lacks is reported when it is opened.
+    except Exception as error:  # Weights that the cache lacks are reported when it is opened.
+        log.info("The Hub did not answer (%s), so only the cached files are used.", summary(error))
         return source
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
     wanted = side_files(tuple(sizes))
@@ -96,12 +97,13 @@ def weight_files(folder: Path, entry: str) -> list[str]:
 
 
 def side_files(names: tuple[str, ...]) -> list[str]:
-    """All but weights, and folders that hold another copy of them (onnx/, original/, checkpoint-500/)."""
+    """All but weights, folders with another copy of them (onnx/, checkpoint-500/), and hidden files such as .env."""
     # The numbered folders of sentence-transformers, such as 2_Dense, are part of the model.
     copies = {
         PurePosixPath(name).parts[0] for name in names if _WEIGHTS.search(name) and not re.match(r"\d+_.*/", name)
     }
-    return [name for name in names if PurePosixPath(name).parts[0] not in copies]
+    visible = (name for name in names if name == ".gitattributes" or "/." not in f"/{name}")
+    return [name for name in visible if PurePosixPath(name).parts[0] not in copies]
 
 
 def _list(folder: Path) -> tuple[str, ...]:

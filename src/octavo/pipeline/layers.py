@@ -15,6 +15,8 @@ from octavo.models.families import ALWAYS_FLOAT, FUSED
 from octavo.models.model import Model, linear_shape
 from octavo.recipe import Recipe
 
+ENGINE_GROUPS = 32, 64, 128
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -46,6 +48,8 @@ def choose(model: Model, recipe: Recipe) -> tuple[list[Layer], list[str]]:
         raise OctavoError("--ignore leaves no layer to quantize. Narrow its patterns.")
     if recipe.group_size:
         _check_groups(chosen, recipe.group_size)
+        if recipe.group_size not in ENGINE_GROUPS:
+            notes.append(f"vLLM's usual GPU kernels take groups of 32, 64 or 128, not {recipe.group_size}.")
     return chosen, notes
 
 
@@ -95,7 +99,7 @@ def _check_groups(layers: list[Layer], size: int) -> None:
     misfit = next((layer for layer in layers if layer.shape[1] % size), None)
     if misfit:
         common = math.gcd(*(layer.shape[1] for layer in layers))
-        sizes = [n for n in (32, 64, 128) if common % n == 0] or [n for n in range(1, common + 1) if common % n == 0][
+        sizes = [n for n in ENGINE_GROUPS if common % n == 0] or [n for n in range(1, common + 1) if common % n == 0][
             -3:
         ]
         raise OctavoError(

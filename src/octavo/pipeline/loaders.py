@@ -11,6 +11,8 @@ from octavo.models.model import Model
 from octavo.pipeline.layers import Layer
 from octavo.recipe import Recipe
 
+_PREFIXES = r"((model|language_model|bert|roberta)\.)*"
+
 
 def float_layers(model: Model, chosen: list[Layer]) -> list[str]:
     """The linear layers that stay float, by their names in the files. Some only vLLM builds, such as a draft head."""
@@ -29,18 +31,16 @@ def ignore_list(model: Model, chosen: list[Layer]) -> list[str]:
     built = [name for name, module in modules if isinstance(module, nn.Linear | Conv1D) and name not in quantized]
     found = [*built, *float_layers(model, chosen)]
 
-    if model.kind != "generator" or model.language != "":
+    if model.kind != "generator" or model.language:
         # Such files are also loaded into other classes, which have another prefix and may add a head.
-        blocks = re.compile(rf".*?((encoder\.)?{model.blocks[0].split('.')[-2]}\.\d+\..*)")
-        inside = [blocks.fullmatch(name) for name in built if name.startswith(model.blocks[0].rpartition(".")[0])]
-        found += [f"{prefix}{name[1]}" for name in inside if name for prefix in ("", "model.")]
+        inside = tuple(f"{block}." for block in model.blocks)
+        found += [_under_any_prefix(name) for name in built if name.startswith(inside)]
         found += [] if architecture.is_encoder(model.skeleton.config) else ["lm_head"]
 
     # Engines rename and fuse what is inside a vision tower or a draft head, so each is also covered whole.
-    towers = {
-        re.sub(r"^model\.", "", name).split(".")[0] for name in [*model.towers, *model.store] if _is_tower(model, name)
-    }
-    found += [rf"re:(.*\.)?{re.escape(tower)}\..*" for tower in sorted(towers)]
+    towers = [name.rpartition(".")[2] for name in model.towers]
+    towers += ["mtp"] if any(key.startswith("mtp.") for key in model.store) else []
+    found += [rf"re:(.*\.)?{re.escape(tower)}\..*" for tower in towers]
     # vLLM asks about experts one by one, even where they are stored stacked.
     for parameter, key in model.stored_as.items():
         if key in model.store and len(model.store[key].shape) == 3 and (stack := re.match(r".*experts\.", parameter)):
@@ -48,8 +48,12 @@ def ignore_list(model: Model, chosen: list[Layer]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def _is_tower(model: Model, name: str) -> bool:
-    return name in model.towers or name.startswith("mtp.")
+def _under_any_prefix(name: str) -> str:
+    rest = re.escape(re.sub(f"^{_PREFIXES}", "", name))
+    # vLLM files BERT's query, key and value under attention.output. Were they missed, it would load them as int8
+    # without scales, and without a word.
+    rest = re.sub(r"attention\\\.self\\\.(\w+)$", r"attention\\.(self|output)\\.(\1|qkv_proj)", rest)
+    return f"re:{_PREFIXES}{rest}$"
 
 
 def transformers_fault(model: Model, chosen: list[Layer], recipe: Recipe) -> str | None:
