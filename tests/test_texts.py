@@ -32,8 +32,11 @@ def test_the_scoring_text_shares_no_phrase_with_the_calibration_text():
 
 
 def test_records_of_each_kind(tmp_path):
-    chat = {"messages": [{"role": "user", "content": "three"}]}
-    path = write(tmp_path / "a.jsonl", [{"id": 1, "Text": "one"}, "two", chat, {"text": " "}, {"content": "x" * 99}])
+    chat = {"messages": [{"role": "User ", "content": "three"}]}
+    path = write(
+        tmp_path / "a.jsonl",
+        [{"id": 1, "Text": "one"}, "two", chat, {"text": " "}, {"text": None}, {"content": "x" * 99}],
+    )
     assert samples(path, seq_len=20) == ["one", "two", "<s>user: three</s>", "x" * 20]
 
 

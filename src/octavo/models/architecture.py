@@ -78,7 +78,7 @@ def _architecture(source: Source, config: PreTrainedConfig, kind: Kind) -> type[
         found = causal
     if not isinstance(found, type) or config.is_encoder_decoder:
         raise OctavoError(
-            f"{source.name} is a {named or config.model_type}, which Octavo cannot take as the kind "
+            f"{source.name} is a {named or config.model_type}, which Octavo cannot take with --kind "
             f"{kind}. Give a decoder-only language model, an embedder, or a reranker with one or two labels."
         )
     return found

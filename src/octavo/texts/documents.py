@@ -86,10 +86,13 @@ def _record(value: Any, where: str) -> str | Messages:
             isinstance(m, dict) and all(isinstance(m.get(k), str) for k in ("role", "content")) for m in messages
         ):
             raise OctavoError(f'{where} has a message without text. Give each one a "role" and a "content" string.')
-        return [{"role": message["role"], "content": _clean(message["content"])} for message in messages]
+        return [
+            {"role": _clean(message["role"]).lower(), "content": _clean(message["content"])} for message in messages
+        ]
     for key in _TEXT_KEYS:
-        if isinstance(fields.get(key), str):
-            return _clean(fields[key])
+        # Exports write an empty cell as null.
+        if key in fields and isinstance(fields[key], str | None):
+            return _clean(fields[key] or "")
     raise OctavoError(f'{where} has no text. Give each record a "text" string, or a "messages" list.')
 
 
