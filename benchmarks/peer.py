@@ -17,7 +17,7 @@ def main() -> None:
     parser.add_argument("recipe", choices=["w8a8", "rotated", "fp8"])
     args = parser.parse_args()
 
-    # Rotation is exact only in float32, so that recipe gets it.
+    # Rotating in float32 spares the peer a second rounding, though it doubles the size of what stays float.
     with load_context():
         model = AutoModelForCausalLM.from_pretrained(
             args.model, dtype=torch.float32 if args.recipe == "rotated" else "auto"

@@ -137,7 +137,8 @@ def _smooth(job: Job, index: int, samples: list[Sample], work: Workspace) -> dic
     smooth.fold(block, seen, {local: model.store[key].dtype for local, key in changed.items()})
 
     routed = [total.tokens for site, total in seen.items() if isinstance(_parent(block, site.source), Expert)]
-    write_json(work.expert_tokens(index), routed)
+    if routed:
+        write_json(work.expert_tokens(index), routed)
 
     expected = samples[0].hidden
     changes = ((witness.through(block, index) - expected).norm(dim=-1) / (expected.norm(dim=-1) + 1e-30)).flatten()
@@ -158,8 +159,8 @@ def _parent(block: nn.Module, name: str) -> nn.Module:
 
 def expert_report(job: Job, work: Workspace) -> Experts | None:
     """How calibration reached the experts, from the counts that each block left, in this run or an earlier one."""
-    blocks = range(len(job.model.blocks)) if job.calibration else ()
-    counts = [count for index in blocks for count in read_json_list(work.expert_tokens(index))]
+    paths = (work.expert_tokens(index) for index in range(len(job.model.blocks)))
+    counts = [count for path in paths if path.exists() for count in read_json_list(path)]
     few = sum(count < smooth.MIN_TOKENS for count in counts)
     return Experts(total=len(counts), few_tokens=few, no_tokens=counts.count(0)) if counts else None
 
