@@ -1,6 +1,6 @@
 """Peak memory and time of `octavo quantize`, with its defaults, on random full-width models.
 
-    python benchmarks/memory.py Qwen3-8B/config.json --layers 1 4 36
+    python benchmarks/memory.py Qwen3-8B/config.json --layers 4 36
 
 Each model is written to a temporary folder (TMPDIR), which needs 1.6 times its size, and is removed afterwards.
 The time for the whole model is projected along the line through the first two depths.

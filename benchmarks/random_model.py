@@ -34,7 +34,7 @@ def main() -> None:
         if not list(module.parameters(recurse=False)):
             continue
         module.to_empty(device="cpu", recurse=False)
-        owner = model.model.visual if "visual" in prefix else model
+        owner = model.model.visual if "visual" in prefix else model.get_decoder()
         owner._init_weights(module)
         tensors = {name: value.data for name, value in module.named_parameters(prefix, recurse=False)}
         # As GPT-2 starts its training. Without it, a deep random model amplifies any rounding as no trained one does.

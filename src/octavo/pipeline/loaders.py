@@ -40,7 +40,7 @@ def ignore_list(model: Model, chosen: list[Layer]) -> list[str]:
     # Engines rename and fuse what is inside a vision tower or a draft head, so each is also covered whole.
     towers = [name.rpartition(".")[2] for name in model.towers]
     towers += ["mtp"] if any(key.startswith("mtp.") for key in model.store) else []
-    found += [rf"re:(.*\.)?{re.escape(tower)}\..*" for tower in towers]
+    found += [rf"re:{_PREFIXES}{re.escape(tower)}\..*" for tower in towers]
     # vLLM asks about experts one by one, even where they are stored stacked.
     for parameter, key in model.stored_as.items():
         if key in model.store and len(model.store[key].shape) == 3 and (stack := re.match(r".*experts\.", parameter)):
