@@ -14,11 +14,12 @@ target_compile_options(_native PRIVATE -O3 -Wall -Wextra -Wno-psabi -fno-trappin
 
 # Only these files may use wider instructions; module.cpp calls them after asking the CPU.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(_native PRIVATE csrc/avx2.cpp csrc/avx512.cpp)
+  target_sources(_native PRIVATE csrc/avx2.cpp csrc/avx512.cpp csrc/avx512bf16.cpp)
   target_compile_definitions(_native PRIVATE OCTAVO_X86)
   set_source_files_properties(csrc/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
-  set_source_files_properties(csrc/avx512.cpp PROPERTIES COMPILE_OPTIONS
-    "-mfma;-mavx512f;-mavx512bw;-mavx512vl;-mavx512vnni;-mavx512bf16;-mprefer-vector-width=512")
+  set(AVX512 -mfma -mavx512f -mavx512bw -mavx512vl -mavx512vnni -mprefer-vector-width=512)
+  set_source_files_properties(csrc/avx512.cpp PROPERTIES COMPILE_OPTIONS "${AVX512}")
+  set_source_files_properties(csrc/avx512bf16.cpp PROPERTIES COMPILE_OPTIONS "${AVX512};-mavx512bf16")
 endif()
 
 if(OpenMP_CXX_FOUND)

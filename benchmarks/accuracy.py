@@ -1,89 +1,54 @@
 """KL divergence from the original for Octavo's recipes and llm-compressor's, on several kinds of text.
 
-    python benchmarks/accuracy.py --peer PEER_VENV/bin/python wikitext2-test.jsonl [MORE.jsonl ...]
+    python benchmarks/accuracy.py wikitext2-validation.jsonl --texts wikitext2-test.jsonl Python [--peer PEER]
 
-transformers and compressed-tensors do the scoring, in float32, with activations really rounded. Each JSON Lines file
-gives 8 samples of 512 tokens. For WikiText-2's test articles, one to a line, that is the standard score.
-Python source from the standard library, and Octavo's own scoring text, are always scored too.
+GPTQ calibrates on 32 samples of 512 tokens from the first file, and smoothing alone on the built-in text.
+`score.py` does the scoring.
 """
 
-import inspect
-import json
 import tempfile
-from importlib import import_module
 from pathlib import Path
 
 import common
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 
-from octavo.texts.tokens import scoring
-
-SAMPLES, LENGTH = 8, 512
-MODULES = "bisect", "calendar", "difflib", "fractions", "heapq", "json.decoder", "queue", "statistics"
-RECIPES = {
-    "Octavo W8A8 (default)": [],
-    "Octavo W8A8, --no-smooth": ["--no-smooth"],
-    "Octavo W8A16": ["--scheme", "w8a16"],
-    "Octavo FP8": ["--scheme", "fp8"],
-}
-PEERS = {"llm-compressor W8A8": "w8a8", "llm-compressor W8A8, R1 and R2": "rotated", "llm-compressor FP8": "fp8"}
-
-
-def text_of(record: dict) -> str:
-    if "text" in record:
-        return record["text"]
-    choices = (f"{letter}. {choice}" for letter, choice in zip("ABCD", record["choices"], strict=True))
-    return "\n".join([record["question"], *choices, f"Answer: {'ABCD'[record['answer']]}"])
+RECIPES = [
+    "--no-smooth",
+    "",
+    "--method gptq",
+    "--method gptq --rotate r1r2",
+    "--method gptq --max-kl 0.004",
+    "--scheme w8a16",
+    "--scheme w8a16 --method gptq",
+    "--scheme fp8",
+    "--scheme fp8 --method gptq",
+]
+PEERS = "w8a8", "w8a8+smooth+gptq+fastest", "w8a8+rotate+gptq", "fp8"
 
 
-def windows(path: Path, tokenizer: PreTrainedTokenizerBase) -> list[list[int]]:
-    """Each sample starts at a record; records that are too short are joined by those that follow."""
-    found: list[list[int]] = []
-    ids: list[int] = []
-    for line in path.read_text(encoding="utf-8").splitlines():
-        ids += tokenizer.encode(text_of(json.loads(line)) + "\n\n", verbose=False)
-        if len(ids) >= LENGTH:
-            found, ids = [*found, ids[:LENGTH]], []
-        if len(found) == SAMPLES:
-            break
-    return found
-
-
-@torch.no_grad()
 def main() -> None:
     parser = common.parser(__doc__)
-    parser.add_argument("files", type=Path, nargs="*")
+    parser.add_argument("calib", type=Path)
+    parser.add_argument("--texts", nargs="+", required=True, help="JSON Lines files, or Python for its own library")
+    parser.add_argument("--model", default=common.SMOLLM)
+    parser.add_argument("--recipe", action="append", help="Octavo's flags for one row, as --recipe='--scheme fp8'")
     parser.add_argument("--peer", type=Path, help="a Python that has llmcompressor")
     args = parser.parse_args()
 
-    tokenizer = AutoTokenizer.from_pretrained(common.SMOLLM)
-    texts = {path.stem: windows(path, tokenizer) for path in args.files}
-    texts["Python"] = [
-        tokenizer.encode(inspect.getsource(import_module(name)), verbose=False)[-LENGTH:] for name in MODULES
-    ]
-    texts["built-in"] = scoring(tokenizer, LENGTH).tokens
+    with tempfile.TemporaryDirectory() as scratch:
+        calib, made = common.calibration(args.calib, Path(scratch)), {}
+        for recipe in args.recipe or RECIPES:
+            out = made[f"Octavo {recipe}"] = Path(scratch, str(len(made)))
+            data = ["--calib", calib, "--seq-len", common.LENGTH] if "--method" in recipe else []
+            common.quantize(args.model, out, "--no-verify", *recipe.split(), *data)
+        for recipe in PEERS if args.peer else ():
+            out = made[f"llm-compressor {recipe}"] = Path(scratch, str(len(made)))
+            common.peer(args.peer, args.model, out, recipe, "--calib", calib)
 
-    def predictions(model: torch.nn.Module, samples: list[list[int]]) -> torch.Tensor:
-        return torch.cat([model(torch.tensor([ids])).logits[0].log_softmax(1) for ids in samples])
-
-    original = AutoModelForCausalLM.from_pretrained(common.SMOLLM, dtype=torch.float32)
-    expected = {name: predictions(original, samples) for name, samples in texts.items()}
-    print(f"| Recipe | MB | {' | '.join(texts)} |\n|{'---|' * (len(texts) + 2)}")
-    for label in [*RECIPES, *(PEERS if args.peer else [])]:
-        with tempfile.TemporaryDirectory() as scratch:
-            out = Path(scratch, "out")
-            if label in RECIPES:
-                common.quantize(common.SMOLLM, out, "--no-verify", *RECIPES[label])
-            else:
-                common.peer(args.peer, common.SMOLLM, out, PEERS[label])
-            model = AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32)
-            scores = [
-                torch.nn.functional.kl_div(predictions(model, texts[name]), p, reduction="batchmean", log_target=True)
-                for name, p in expected.items()
-            ]
+        print(f"| Recipe | MB | {' | '.join(Path(name).stem for name in args.texts)} |")
+        print("|---" * (len(args.texts) + 2) + "|")
+        for (label, out), scores in zip(made.items(), common.score(args.model, made.values(), args.texts), strict=True):
             size = sum(path.stat().st_size for path in out.glob("*.safetensors")) / 1e6
-            print(f"| {label} | {size:.1f} | {' | '.join(f'{score:.4f}' for score in scores)} |", flush=True)
+            print(f"| {label} | {size:.1f} | {' | '.join(f'{score:.5f}' for score in scores)} |")
 
 
 if __name__ == "__main__":

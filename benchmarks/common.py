@@ -6,10 +6,13 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SAMPLES, LENGTH = 32, 512  # for calibration
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,15 @@ def run(*command: object) -> Run:
     return Run(time.perf_counter() - started, usage.ru_maxrss / 2**20, stdout)
 
 
+def calibration(path: Path, folder: Path) -> Path:
+    """The first articles of a JSON Lines file that are surely long enough, so that every tool gets the same."""
+    lines = [line for line in path.read_text(encoding="utf-8").splitlines() if len(line) > 6 * LENGTH][:SAMPLES]
+    if len(lines) < SAMPLES:
+        sys.exit(f"{path} has only {len(lines)} long records.")
+    (folder / "calibration.jsonl").write_text("\n".join(lines), encoding="utf-8")
+    return folder / "calibration.jsonl"
+
+
 def quantize(model: object, out: Path, *flags: object) -> tuple[Run, dict]:
     result = run(sys.executable, "-m", "octavo", "quantize", model, "-o", out, "--overwrite", "--json", *flags)
     return result, json.loads(result.stdout)
@@ -41,3 +53,8 @@ def quantize(model: object, out: Path, *flags: object) -> tuple[Run, dict]:
 
 def peer(python: Path, model: object, out: Path, recipe: str, *flags: object) -> Run:
     return run(python, Path(__file__).with_name("peer.py"), model, out, recipe, *flags)
+
+
+def score(model: str, checkpoints: Iterable[Path], texts: list[str]) -> list[list[float]]:
+    result = run(sys.executable, Path(__file__).with_name("score.py"), model, *checkpoints, "--texts", *texts)
+    return [json.loads(line) for line in result.stdout.splitlines() if line.startswith("[")]

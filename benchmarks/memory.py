@@ -32,7 +32,8 @@ def main() -> None:
             common.run(sys.executable, Path(__file__).with_name("random_model.py"), args.config, source, layers)
             run, record = common.quantize(source, Path(scratch, "out"))
         sizes = f"{record['source']['weights_bytes'] / 1e9:.1f} | {record['weights_bytes'] / 1e9:.1f}"
-        times = " | ".join(f"{taken:.0f}" for taken in (*record["seconds"].values(), run.seconds))
+        verifying = record["seconds"].pop("verify")
+        times = " | ".join(f"{taken:.0f}" for taken in (sum(record["seconds"].values()), verifying, run.seconds))
         print(f"| {layers} | {sizes} | {run.peak_gib:.2f} | {times} | {record['verification']['kl']:.4f} |", flush=True)
         seconds.append(run.seconds)
 

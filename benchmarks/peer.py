@@ -1,37 +1,84 @@
-"""Quantizes with llm-compressor. The other benchmarks run this in an environment that has it installed."""
+"""Quantizes with llm-compressor or auto-round. The other benchmarks run this in an environment that has them."""
 
+import argparse
+import json
 from pathlib import Path
 
 import common
 import torch
-from llmcompressor import oneshot
-from llmcompressor.modifiers.quantization import QuantizationModifier
-from llmcompressor.utils import load_context
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+
+def samples(args: argparse.Namespace) -> list[list[int]]:
+    tokenizer, lines = AutoTokenizer.from_pretrained(args.model), args.calib.read_text(encoding="utf-8").splitlines()
+    return [tokenizer.encode(json.loads(line)["text"].strip(), verbose=False)[: common.LENGTH] for line in lines]
+
+
+def llm_compressor(args: argparse.Namespace, parts: list[str]) -> None:
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.quantization import GPTQModifier, QuantizationModifier
+    from llmcompressor.utils import load_context
+
+    # In float32 the peer calibrates quickest on a CPU, and is spared a second rounding of what it rotates.
+    with load_context():
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype if len(parts) > 1 else "auto")
+    rounding = GPTQModifier if "gptq" in parts else QuantizationModifier
+    scheme = "FP8_DYNAMIC" if "fp8" in parts else "W8A8"
+    recipe = [rounding(targets="Linear", scheme=scheme, ignore=["lm_head", "re:.*router.*"])]
+    if "rotate" in parts:
+        from llmcompressor.modifiers.transform import SpinQuantModifier
+
+        # Its default block, the whole width, must be a power of two.
+        recipe.insert(0, SpinQuantModifier(rotations=["R1", "R2"], transform_type="hadamard", transform_block_size=64))
+    if "smooth" in parts:
+        from llmcompressor.modifiers.transform import SmoothQuantModifier
+
+        recipe.insert(0, SmoothQuantModifier(smoothing_strength=0.8))
+    options: dict = {"pipeline": "datafree"}
+    if "gptq" in parts:
+        from datasets import Dataset
+
+        ids = samples(args)
+        data = Dataset.from_dict({"input_ids": ids, "attention_mask": [[1] * len(row) for row in ids]})
+        options = {"dataset": data, "max_seq_length": common.LENGTH, "num_calibration_samples": len(ids)}
+        options |= {"pipeline": "sequential", "propagate_error": False} if "fastest" in parts else {}
+    oneshot(model=model, recipe=recipe, **options)
+    model.save_pretrained(args.out, save_compressed=True)
+    AutoTokenizer.from_pretrained(args.model).save_pretrained(args.out)
+
+
+def auto_round(args: argparse.Namespace) -> None:
+    from auto_round import AutoRound
+
+    ids = [torch.tensor([row]) for row in samples(args)]
+    AutoRound(
+        AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype),
+        AutoTokenizer.from_pretrained(args.model),
+        scheme="W8A16",
+        group_size=-1,
+        iters=args.steps,
+        dataset=ids,
+        nsamples=len(ids),
+        seqlen=common.LENGTH,
+        batch_size=1,  # one sample a step, as Octavo takes at this length
+        amp=args.dtype != "float32",
+        device_map="cpu",
+    ).quantize_and_save(str(args.out), format="fake")
 
 
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("model")
     parser.add_argument("out", type=Path)
-    parser.add_argument("recipe", choices=["w8a8", "rotated", "fp8"])
+    parser.add_argument("recipe", help="autoround, or w8a8 or fp8 with any of +rotate, +smooth, +gptq and +fastest")
+    parser.add_argument("--calib", type=Path)
+    parser.add_argument("--steps", type=int)
+    parser.add_argument("--dtype", default="float32")
     args = parser.parse_args()
-
-    # Rotating in float32 spares the peer a second rounding, though it doubles the size of what stays float.
-    with load_context():
-        model = AutoModelForCausalLM.from_pretrained(
-            args.model, dtype=torch.float32 if args.recipe == "rotated" else "auto"
-        )
-    scheme = "FP8_DYNAMIC" if args.recipe == "fp8" else "W8A8"
-    recipe = [QuantizationModifier(targets="Linear", scheme=scheme, ignore=["lm_head", "re:.*router.*"])]
-    if args.recipe == "rotated":
-        from llmcompressor.modifiers.transform import SpinQuantModifier
-
-        # Its default block, the whole width, must be a power of two.
-        recipe.insert(0, SpinQuantModifier(rotations=["R1", "R2"], transform_type="hadamard", transform_block_size=64))
-    oneshot(model=model, recipe=recipe, pipeline="datafree")
-    model.save_pretrained(args.out, save_compressed=True)
-    AutoTokenizer.from_pretrained(args.model).save_pretrained(args.out)
+    if args.recipe == "autoround":
+        auto_round(args)
+    else:
+        llm_compressor(args, args.recipe.split("+"))
 
 
 if __name__ == "__main__":

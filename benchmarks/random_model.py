@@ -34,6 +34,9 @@ def main() -> None:
         if not list(module.parameters(recurse=False)):
             continue
         module.to_empty(device="cpu", recurse=False)
+        # A router is initialised by its parent, which is not in memory with it.
+        if type(module).__name__.endswith("Router"):
+            module.weight.data.normal_(std=0.02)
         owner = model.model.visual if "visual" in prefix else model.get_decoder()
         owner._init_weights(module)
         tensors = {name: value.data for name, value in module.named_parameters(prefix, recurse=False)}

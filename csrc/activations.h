@@ -33,6 +33,9 @@ inline float scale_of(const float* x, int64_t count, float limit) {
 // Nearest, ties to even, for |x| < 2^22. Unlike a cast, it is defined for NaN.
 inline int32_t nearest(float x) { return int32_t(bits_as<uint32_t>(x + 0x1.8p23f) - 0x4b400000u); }
 
+// NaN passes through.
+inline float clip(float x, float limit) { return x > limit ? limit : x < -limit ? -limit : x; }
+
 // Per-token int8, as compressed-tensors defines it: the largest magnitude goes to 127.5.
 struct Int8 {
     static constexpr float kLimit = 127.5f;
@@ -74,6 +77,8 @@ void prepare(const Job& job, int64_t row) {
     const int64_t group = job.k / job.groups, span = job.steps * (4 / sizeof(Value));
     const float* x = job.x + row * job.k;
     float scale = Rounding::kPerToken ? scale_of(x, job.k, Rounding::kLimit) : 0;
+    // A row that is not finite keeps its own scale, which carries that to the output.
+    if (job.input_scale > 0 && scale - scale == 0) scale = job.input_scale;
     int64_t row_sum = 0;
     for (int64_t segment = 0; segment < job.groups * job.parts; ++segment) {
         const int64_t start = least(segment % job.parts * span, group), count = least(span, group - start);
@@ -82,7 +87,7 @@ void prepare(const Job& job, int64_t row) {
         if (!Rounding::kPerToken) scale = scale_of(from, count, Rounding::kLimit);
         uint32_t sum = 0;  // unsigned, because the codes of a row with NaN are arbitrary and may wrap
         for (int64_t i = 0; i < count; ++i) {
-            const auto code = Rounding::round(from[i] / scale);
+            const auto code = Rounding::round(clip(from[i] / scale, Rounding::kLimit));
             to[i] = Value(code);
             if constexpr (Rounding::kExact) sum += code;
         }

@@ -1,6 +1,7 @@
 // AVX2 with FMA and F16C: Haswell, Zen and later.
 #include <immintrin.h>
 
+#include "gptq.h"
 #include "half.h"
 #include "rounding.h"
 #include "tiles.h"
@@ -39,6 +40,6 @@ struct Fp8 : Plain {
 
 }  // namespace
 
-const Kernel avx2 = {product<Integer<Int8>>(), product<Integer<Int16>>(), product<Fp8>(), half, round_group};
+const Kernel avx2 = {product<Integer<Int8>>(), product<Integer<Int16>>(), product<Fp8>(), half, round_group, solve_strip};
 
 }  // namespace octavo

@@ -66,9 +66,14 @@ void run(const Kernel& kernel, const HalfJob& job, int threads) {
 }
 
 void run(const Kernel& kernel, const RoundJob& job, int threads) {
-    if (job.groups * job.group_size < kThreadedRounding) threads = 1;
+    if (job.groups * job.group_size < (job.search ? kThreadedWork : kThreadedRounding)) threads = 1;
 #pragma omp parallel for num_threads(threads) schedule(static)
     for (int64_t group = 0; group < job.groups; ++group) kernel.round_group(job, group);
+}
+
+void run(const Kernel& kernel, const SolveJob& job, int threads) {
+#pragma omp parallel for num_threads(threads) schedule(static)
+    for (int64_t strip = 0; strip < ceil_div(job.n, kStripRows); ++strip) kernel.solve_strip(job, strip);
 }
 
 }  // namespace octavo

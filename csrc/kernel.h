@@ -18,6 +18,7 @@ struct Job {
     const uint8_t* codes;
     const float* scales;  // [panel][group][column]
     const float* bias;    // [n], or null
+    float input_scale;    // one scale for every row, which then clips; 0 gives each row its own
     float* out;
     int64_t* sums;  // W8A8 only: if set, gets the integer sums in place of `out`
     int64_t rows, k, n, groups, parts, steps;
@@ -55,21 +56,40 @@ struct RoundJob {
     const void* weights;
     Dtype dtype, scale_dtype;
     bool fp8;
+    bool search;  // for the scale with the least squared error, where otherwise the largest weight decides
     int8_t* codes;
     float* scales;
     int64_t groups, group_size;
+};
+
+// GPTQ takes this many columns of a weight at a time, in strips of this many rows, whose errors fill 32 KiB.
+constexpr int64_t kSolveColumns = 128, kStripRows = 64;
+
+// Rounds `k` columns of a weight in turn, each aiming to make up for the errors of those before it.
+// Arrays are [k, n], the transpose of the weight, so that vectors run along its independent rows.
+struct SolveJob {
+    const float* weights;
+    const float* scales;
+    const float* feedback;  // [k, k]: how much of column j's error column i takes, at [i, j], for j < i
+    float* targets;         // in: what earlier blocks pass on; out: the values that are rounded, over their scales
+    float* errors;          // out: the weights less their rounded values
+    int64_t k, n;
+    bool fp8;
 };
 
 struct Kernel {
     Product w8a8, w8a16, fp8;
     void (*half)(const HalfJob&, int64_t column);
     void (*round_group)(const RoundJob&, int64_t group);
+    void (*solve_strip)(const SolveJob&, int64_t strip);
 };
 
 extern const Kernel portable, avx2, avx512;
+extern const Product avx512bf16_fp8;
 
 void run(const Product& product, Job job, int threads);
 void run(const Kernel& kernel, const HalfJob& job, int threads);
 void run(const Kernel& kernel, const RoundJob& job, int threads);
+void run(const Kernel& kernel, const SolveJob& job, int threads);
 
 }  // namespace octavo

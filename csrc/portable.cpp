@@ -1,4 +1,5 @@
 // Any CPU: the compiler's own 16-byte vectors, one value to a lane.
+#include "gptq.h"
 #include "half.h"
 #include "rounding.h"
 #include "tiles.h"
@@ -40,6 +41,6 @@ struct Fp8 : Tiles {
 
 }  // namespace
 
-const Kernel portable = {product<Integer<Int8>>(), product<Integer<Int16>>(), product<Fp8>(), half, round_group};
+const Kernel portable = {product<Integer<Int8>>(), product<Integer<Int16>>(), product<Fp8>(), half, round_group, solve_strip};
 
 }  // namespace octavo

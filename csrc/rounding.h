@@ -29,6 +29,37 @@ inline int32_t float8_code(float x) {
     return (magnitude < 0x1p-6f ? nearest(magnitude * 0x1p9f) : normal) | (bits_as<uint32_t>(x) >> 31 << 7);
 }
 
+// The nearest value that a code has.
+template <bool kFp8>
+inline float on_grid(float x) {
+    return kFp8 ? Float8::round(clip(x, Float8::kLimit)) : float(Int8::round(clip(x, Int8::kLimit)));
+}
+
+// int8 gains by clipping a little. FP8's error is relative, so it gains by sliding its grid up to an octave.
+template <Dtype kDtype, bool kFp8>
+float search_scale(const RoundJob& job, int64_t first, float widest) {
+    constexpr int kCandidates = 24, kWidth = 16;
+    float best = widest, least_error = INFINITY;
+    for (int candidate = 0; candidate < kCandidates; ++candidate) {
+        const float factor = kFp8 ? 1 + float(candidate) / kCandidates : 1 - candidate / 256.f;
+        const float scale = storable(widest * factor, job.scale_dtype);
+        const auto square = [&](int64_t i) {
+            const float x = weight_at<kDtype>(job.weights, first + i) / scale, miss = x - on_grid<kFp8>(x);
+            return miss * miss;
+        };
+        float sums[kWidth] = {}, error = 0;
+        int64_t i = 0;
+        for (; i + kWidth <= job.group_size; i += kWidth)
+#pragma omp simd
+            for (int j = 0; j < kWidth; ++j) sums[j] += square(i + j);
+        for (; i < job.group_size; ++i) error += square(i);
+        for (float part : sums) error += part;
+        error *= (scale / widest) * (scale / widest);
+        if (error < least_error) best = scale, least_error = error;
+    }
+    return best;
+}
+
 template <Dtype kDtype>
 void round_group_of(const RoundJob& job, int64_t group) {
     const int64_t size = job.group_size, first = group * size;
@@ -40,12 +71,15 @@ void round_group_of(const RoundJob& job, int64_t group) {
     }
     // Zeros get a scale that float16 holds too, should an engine cast it.
     const float exact = top ? bits_as<float>(top) / (job.fp8 ? Float8::kLimit : Int8::kLimit) : 0x1p-14f;
-    const float scale = job.scales[group] = storable(exact, job.scale_dtype);
+    float scale = storable(exact, job.scale_dtype);
+    if (job.search) scale = (job.fp8 ? search_scale<kDtype, true> : search_scale<kDtype, false>)(job, first, scale);
+    job.scales[group] = scale;
     int8_t* __restrict codes = job.codes;
     if (job.fp8)
         for (int64_t i = first; i < first + size; ++i) codes[i] = float8_code(weight_at<kDtype>(weights, i) / scale);
     else
-        for (int64_t i = first; i < first + size; ++i) codes[i] = Int8::round(weight_at<kDtype>(weights, i) / scale);
+        for (int64_t i = first; i < first + size; ++i)
+            codes[i] = Int8::round(clip(weight_at<kDtype>(weights, i) / scale, Int8::kLimit));
 }
 
 void round_group(const RoundJob& job, int64_t group) {

@@ -5,7 +5,7 @@ import sys
 import pytest
 from typer.main import get_command
 
-from octavo import Recipe
+from octavo import Recipe, recipe_file
 from octavo.cli.main import app
 
 
@@ -19,18 +19,18 @@ def test_help_does_not_import_torch(arguments):
     assert "typer" in imported and not imported & {"torch", "transformers"}
 
 
-def test_every_recipe_key_is_a_flag_with_the_same_default():
-    defaults = {option.name: option.default for option in get_command(app).commands["quantize"].params}
-    assert {key: defaults[key] or None for key in Recipe.model_fields} == {
-        key: value or None for key, value in Recipe()
-    }
+def test_recipes_hold_what_flags_do():
+    flags = {option.name for option in get_command(app).commands["quantize"].params}
+    assert flags - {"recipe"} == {*Recipe.model_fields, *recipe_file.PLACES, *recipe_file.SWITCHES}
 
 
 def test_quantize_prints_the_figures(cli, original, out):
     result = cli("quantize", original("gpt_neox"), "-o", out)
     checked = json.loads((out / "octavo.json").read_text())["verification"]
     assert result.exit_code == 0
-    assert all(words in result.stdout for words in (f"{checked['kl']:.4f}", f"{checked['top1']:.1%}", "kB ->"))
+    assert all(
+        words in result.stdout for words in (f"{checked['kl']:.4f}", f"{checked['top1']:.1%}", "kB ->", "verify ")
+    )
     assert "plain rounding" in result.stderr
 
 
@@ -40,7 +40,7 @@ def test_json_is_one_object(cli, original, out):
 
 
 def test_a_usage_error_is_json_too():
-    command = [sys.executable, "-m", "octavo", "quantize", "model", "--json"]
+    command = [sys.executable, "-m", "octavo", "quantize", "model", "--samples", "many", "--json"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 2
-    assert "--out" in json.loads(result.stdout)["error"]
+    assert "--samples" in json.loads(result.stdout)["error"]

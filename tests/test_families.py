@@ -8,7 +8,7 @@ import tiny
 import torch
 from test_walk import opened
 
-from octavo.methods import smooth
+from octavo.methods import observe, smooth
 from octavo.models import families
 from octavo.models.fill import fill
 
@@ -31,13 +31,13 @@ def test_smoothing_reaches_every_layer_and_keeps_the_float_output(original, mode
     for name in model.blocks:
         block = whole.get_submodule(name)
         before = {key: value.clone() for key, value in block.named_parameters()}
-        with smooth.observe(block, families.sites_in(model.family, block)) as seen:
+        with observe.observe(block, families.sites_in(model.family, block)) as seen:
             tiny.logits(whole, ids)
         smooth.fold(block, seen, dict.fromkeys(before, torch.bfloat16))
 
         changed = {key for key, value in block.named_parameters() if not torch.equal(value, before[key])}
         matrices = {key for key, value in before.items() if value.ndim == 2}
-        matrices -= {f"{site.readers[0]}.weight" for site, total in seen.items() if total.tokens < smooth.MIN_TOKENS}
+        matrices -= {f"{site.readers[0]}.weight" for site, total in seen.items() if total.tokens < observe.MIN_TOKENS}
         if model_type in tiny.ENCODERS:
             matrices = {"attention.self.value.weight", "attention.output.dense.weight"}
         assert matrices <= changed

@@ -10,8 +10,8 @@ from octavo.models import kinds, walk
 from octavo.models.model import open_model
 from octavo.models.source import locate
 from octavo.models.store import open_store
-from octavo.pipeline.blocks import Sample
 from octavo.runtime.load import open_checkpoint
+from octavo.texts.encoding import Encoded
 from octavo.texts.tokens import described
 
 SAMPLES = [tiny.token_ids(count, seed=count)[0].tolist() for count in (30, 11, 1)]
@@ -46,16 +46,16 @@ def test_calibration_sees_the_activations_of_from_pretrained(original, model_typ
     outputs = []
     reference.get_submodule(model.blocks[-1]).register_forward_hook(lambda *call: outputs.append(call[2]))
     tiny.logits(reference, torch.tensor(SAMPLES[:1]))
-    sample = Sample(*walk.Walker(model).calls(SAMPLES[0]))
-    for index in range(len(model.blocks)):
-        sample.hidden = sample.through(walk.load_block(model, index), index)
-    torch.testing.assert_close(sample.hidden, outputs[0], atol=2e-5, rtol=0)
+    hidden, calls = walk.Walker(model).calls(SAMPLES[0])
+    for index, call in enumerate(calls):
+        hidden = call.on(hidden)(walk.load_block(model, index))
+    torch.testing.assert_close(hidden, outputs[0], atol=2e-5, rtol=0)
 
 
 def test_divergence_equals_a_plain_computation(original, quantized, monkeypatch):
     monkeypatch.setattr(divergence, "LOGIT_ELEMENTS", 5000)
     checkpoint = quantized(scheme="w8a16")
-    trial = verify.Trial(described(checkpoint / "config.json", SAMPLES))
+    trial = verify.Trial(described(checkpoint / "config.json", [Encoded(ids) for ids in SAMPLES]))
     result = verify.verify_checkpoint(opened(original()), open_checkpoint(locate(checkpoint)), trial, lambda *_: None)
     p, q = expected_logits(tiny.pretrained(original())), expected_logits(tiny.pretrained(checkpoint))
     assert result.kl == pytest.approx(tiny.kl(p, q), rel=0.02)

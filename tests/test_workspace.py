@@ -2,6 +2,8 @@
 
 import errno
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ import octavo
 from octavo import OctavoError, Recipe
 from octavo.formats import compressed_tensors
 from octavo.pipeline import blocks, job
+from octavo.pipeline.activations import Activations
 from octavo.pipeline.workspace import Workspace, workspace
 
 QUICK = Recipe(samples=4)
@@ -26,8 +29,8 @@ def work(out):
 def done(monkeypatch):
     """The blocks that get quantized, each into a shard of its own."""
     monkeypatch.setattr(job, "SHARD_BYTES", 40_000)
-    indices, real = [], blocks._block
-    monkeypatch.setattr(blocks, "_block", lambda *call: indices.append(call[1]) or real(*call))
+    indices, real = [], blocks.quantize_block
+    monkeypatch.setattr(blocks, "quantize_block", lambda *call: indices.append(call[1]) or real(*call))
     return indices
 
 
@@ -68,12 +71,13 @@ def test_a_faulty_writer_fails_verification(cli, source, out, work, done, monkey
 
 
 @pytest.mark.parametrize(("error", "status"), [(KeyboardInterrupt(), 130), (OSError(errno.ENOSPC, "No space"), 2)])
-@pytest.mark.parametrize("save", range(2, 7))
+@pytest.mark.parametrize("save", range(2, 8))
 def test_a_stopped_run_continues_to_the_same_bytes(cli, source, out, work, done, tmp_path, error, status, save):
-    octavo.quantize(source, tmp_path / "unbroken", QUICK, verify=False)
+    flags = "--samples", 4, "--method", "gptq", "--rotate", "r2", "--kv-cache", "fp8", "--no-verify"
+    assert cli("quantize", source, "-o", tmp_path / "unbroken", *flags).exit_code == 0
     out.mkdir()
     (out / "earlier").write_text("kept")
-    command = "quantize", source, "-o", out, "--samples", 4, "--overwrite", "--no-verify"
+    command = "quantize", source, "-o", out, "--overwrite", *flags
     with pytest.MonkeyPatch.context() as patch:
         fail_on_call(patch, Workspace, "save", save, error)
         result = cli(*command)
@@ -82,10 +86,49 @@ def test_a_stopped_run_continues_to_the_same_bytes(cli, source, out, work, done,
 
     done.clear()
     assert cli(*command).exit_code == 0
-    # The files are saved in turn: the embedding's shard, then activations and a shard for each block.
-    assert done == list(range((save - 2) // 2, 3))
+    # The files are saved in turn: the embedding's shard, each block's part, then each block's shard.
+    assert done == list(range(save - 2, 3))
     assert not work.exists() and not (out / "earlier").exists()
-    torch.testing.assert_close(tiny.tensors(out), tiny.tensors(tmp_path / "unbroken"), atol=0, rtol=0)
+    assert shards(out) == shards(tmp_path / "unbroken")
+
+
+def shards(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("*.safetensors")}
+
+
+KILLED = """
+import os, signal, sys
+from octavo.cli.main import main
+from octavo.pipeline import blocks
+real = blocks._save
+def save(work, index, *rest):
+    real(work, index, *rest)
+    if index == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+blocks._save = save
+main()
+"""
+
+
+def test_a_killed_run_continues_from_its_last_block(cli, source, out, tmp_path):
+    flags = "--samples", "4", "--method", "autoround", "--steps", "5"
+    killed = subprocess.run([sys.executable, "-c", KILLED, "quantize", source, "-o", out, *flags], capture_output=True)
+    assert killed.returncode == -9
+    resumed = cli("quantize", source, "-o", out, *flags, "--max-memory", "1MB")
+    assert "2 of 3 blocks are done" in resumed.stderr and "over --max-memory" in resumed.stderr
+    assert cli("quantize", source, "-o", tmp_path / "unbroken", *flags).exit_code == 0
+    assert shards(out) == shards(tmp_path / "unbroken") != {}
+    records = [json.loads((folder / "octavo.json").read_text()) for folder in (out, tmp_path / "unbroken")]
+    assert records[0]["rounding"] == records[1]["rounding"]
+
+
+def test_activations_past_their_room_are_only_on_disk(tmp_path):
+    values = [torch.randn(1, length, 4) for length in (2, 3, 5)]
+    held = Activations(tmp_path / "held", [value.shape for value in values], room=4 * 4 * 5)
+    for number, value in enumerate(values):
+        held[number] = value
+    assert [held[number] is value for number, value in enumerate(values)] == [True, True, False]
+    assert torch.equal(held[2], values[2])
 
 
 @pytest.mark.parametrize("changed", ["recipe", "source"])

@@ -1,6 +1,8 @@
 """Errors that a user can act on. Each message names the cause and the remedy."""
 
 import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class OctavoError(Exception):
@@ -13,6 +15,10 @@ class VerdictError(OctavoError):
     """The work ran, and its result is not fit to use."""
 
     exit_status = 1
+
+
+class SourceError(OctavoError):
+    """The model itself is unsound, so no work on it is worth keeping."""
 
 
 def summary(error: BaseException) -> str:
@@ -33,3 +39,13 @@ def explain(error: OSError) -> OctavoError:
     return OctavoError(
         f"{cause}. {'Free some disk space' if full else 'Check the path and its permissions'}, then run again."
     )
+
+
+@contextmanager
+def needs_extra(extra: str, purpose: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise OctavoError(
+            f"{purpose} needs {error.name}. In a clone of Octavo, run: pip install '.[{extra}]'"
+        ) from None

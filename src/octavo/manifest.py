@@ -19,17 +19,20 @@ class Source(BaseModel):
 
 
 class Text(BaseModel):
-    source: str  # a path, or "built-in"
-    sha256: str
+    source: str  # a path, a data set's id, or "built-in"
+    sha256: str  # of a file; of a folder's `sha256sum` lines; of the records read from a data set
+    asked: int  # samples
     samples: int
+    cut: int  # samples that were too long
     tokens: int
+    tokens_sha256: str  # of the samples, as a JSON list of lists
 
 
 class Tensors(BaseModel):
     """What became of each tensor of the source."""
 
     quantized: list[str]
-    rescaled: list[str]  # still float, with smoothing folded in
+    rescaled: list[str]  # still float, with smoothing or a rotation folded in
     copied: list[str]
     tied: dict[str, str]  # a duplicate that was not written, and the tensor that it equals
 
@@ -54,16 +57,38 @@ class Experts(BaseModel):
     """How calibration reached the routed experts."""
 
     total: int
-    few_tokens: int  # too few for smoothing, so rounded from their weights alone
+    few_tokens: int  # too few to calibrate on, so rounded from their weights alone
     no_tokens: int  # of those
+
+
+class Rounding(BaseModel):
+    """What GPTQ and AutoRound met."""
+
+    damped: list[str]  # layers whose Hessian needed more than the usual damping
+    nearest: list[str]  # layers whose Hessian could not be factored, so that they were rounded to nearest
+    losses: dict[str, tuple[float, float]]  # AutoRound: each block's calibration loss before and after
+
+
+class Budget(BaseModel):
+    """What `max_kl` moved. `verification` has the figure to quote, from a third text."""
+
+    limit: float
+    ranked_on: Text
+    stopped_on: Text
+    kl_before: float  # on the stopping text, with nothing moved
+    kl_after: float
+    groups: int
+    moved: dict[str, str]  # each fused group that moved, most harmful first, and its scheme or "float"
 
 
 class Manifest(BaseModel):
     format_version: Literal[1] = 1
     source: Source
-    recipe: Recipe  # resolved: `smooth` and `kind` say what was done
+    recipe: Recipe  # resolved: it says what was done
     calibration: list[Text]
     experts: Experts | None
+    rounding: Rounding | None
+    budget: Budget | None
     layers: dict[str, str]  # each linear layer's scheme, or "float"
     tensors: Tensors
     weights_bytes: int

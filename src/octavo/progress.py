@@ -18,6 +18,31 @@ LINE_SECONDS = 15
 Step = Callable[[str, float], None]
 
 
+class Clock:
+    """Where the time goes. A stage that runs inside another is not counted in the outer one."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self._open: list[str] = []
+        self._since = 0.0
+
+    @contextmanager
+    def __call__(self, stage: str) -> Iterator[None]:
+        self._book()
+        self._open.append(stage)
+        try:
+            yield
+        finally:
+            self._book()
+            self._open.pop()
+
+    def _book(self) -> None:
+        now = time.perf_counter()
+        if self._open:
+            self.seconds[self._open[-1]] = self.seconds.get(self._open[-1], 0) + now - self._since
+        self._since = now
+
+
 @contextmanager
 def bar(total: float) -> Iterator[Step]:
     columns = TextColumn("{task.description:<34}"), BarColumn(), TaskProgressColumn(), TextColumn("{task.fields[left]}")

@@ -2,15 +2,20 @@
 
 import os
 import re
+from collections.abc import Collection
+from difflib import get_close_matches
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from octavo.errors import OctavoError
 from octavo.scheme import Scheme, SchemeName
 
 Kind = Literal["generator", "embedder", "reranker"]
 Count = Annotated[int, Field(gt=0, lt=2**31)]
+
+STEPS = 200
+_SPELLINGS = {"optq": "gptq", "auto-round": "autoround", "auto_round": "autoround", "fp8_e4m3": "fp8"}
 
 
 class Recipe(BaseModel):
@@ -19,16 +24,23 @@ class Recipe(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     scheme: SchemeName = "w8a8"
-    method: Literal["rtn"] = "rtn"
+    method: Literal["rtn", "gptq", "autoround"] = "rtn"
     format: Literal["compressed-tensors"] = "compressed-tensors"
     group_size: Count | None = None
+    static: bool = False
+    scales: Literal["minmax", "mse"] = "minmax"
+    steps: Count | None = None  # None: STEPS, for autoround
     smooth: bool | None = None  # None: on for w8a8, where the family is known
+    rotate: Literal["r1r2", "r1", "r2", "none"] = "none"
+    kv_cache: Literal["fp8", "none"] = "none"
+    max_kl: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     kind: Kind | None = None  # None: as the model's files say
     ignore: tuple[str, ...] = ()
-    calib: tuple[str, ...] = ()  # FILE or FILE:COUNT; none means the built-in text
+    calib: tuple[str, ...] = ()  # SOURCE or SOURCE:COUNT; none means the built-in text
     samples: Count = 128
     seq_len: Count = 1024
     seed: int = 0
+    max_memory: Annotated[ByteSize, Field(gt=0)] | None = None  # changes nothing in the result
 
     def __init__(self, **choices: Any) -> None:
         try:
@@ -37,13 +49,24 @@ class Recipe(BaseModel):
             problem = error.errors()[0]
             key = str(problem["loc"][0])
             if problem["type"] == "extra_forbidden":
-                raise OctavoError(f"A recipe has no key {key!r}. Use: {', '.join(Recipe.model_fields)}.") from None
-            raise OctavoError(f"--{key.replace('_', '-')} is {problem['input']!r}. {problem['msg']}.") from None
+                raise unknown_key("A recipe", key, Recipe.model_fields) from None
+            advice = "Give a size such as 8GiB" if key == "max_memory" else problem["msg"]
+            raise OctavoError(f"--{key.replace('_', '-')} is {str(problem['input'])[:80]!r}. {advice}.") from None
 
-    @field_validator("scheme", "method", "format", "kind", mode="before")
+    @field_validator("scheme", "method", "format", "scales", "rotate", "kv_cache", "kind", mode="before")
     @classmethod
     def _any_case(cls, value: object) -> object:
-        return value.strip().lower() if isinstance(value, str) else value
+        return _SPELLINGS.get(word := value.strip().lower(), word) if isinstance(value, str) else value
+
+    @field_validator("rotate", "kv_cache", mode="before")
+    @classmethod
+    def _nothing(cls, value: object) -> object:
+        return "none" if value is None or value is False else value
+
+    @field_validator("group_size", mode="before")
+    @classmethod
+    def _per_channel(cls, value: object) -> object:
+        return None if value in (-1, "-1") else value
 
     @field_validator("ignore", "calib", mode="before")
     @classmethod
@@ -54,7 +77,11 @@ class Recipe(BaseModel):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.group_size and self.scheme != "w8a16":
-            raise OctavoError(f"{self.scheme} has one scale a channel. Drop --group-size, or use --scheme w8a16.")
+            raise OctavoError(
+                f"Engines run {self.scheme} with one scale a channel. Drop --group-size, or use --scheme w8a16."
+            )
+        if self.static and self.scheme == "w8a16":
+            raise OctavoError("w8a16 does not round activations. Drop --static, or use --scheme w8a8 or fp8.")
         for pattern in self.ignore:
             if pattern.startswith("re:"):
                 try:
@@ -67,4 +94,20 @@ class Recipe(BaseModel):
 
 
 def scheme_of(recipe: Recipe) -> Scheme:
-    return Scheme(recipe.scheme, recipe.group_size)
+    return Scheme(recipe.scheme, recipe.group_size, recipe.static)
+
+
+def needs_data(recipe: Recipe) -> bool:
+    return bool(recipe.smooth) or recipe.method != "rtn" or recipe.static or recipe.kv_cache != "none"
+
+
+def split_count(entry: str) -> tuple[str, int | None]:
+    """A `calib` entry's source and count."""
+    counted = re.fullmatch(r"(.+):\s*([0-9]{1,9})", entry, re.DOTALL)
+    return (counted[1], int(counted[2])) if counted and not os.path.lexists(entry) else (entry, None)
+
+
+def unknown_key(where: str, key: str, known: Collection[str]) -> OctavoError:
+    close = get_close_matches(key, known, 1)
+    advice = f"Did you mean {close[0]!r}?" if close else f"Use: {', '.join(known)}."
+    return OctavoError(f"{where} has no key {key[:80]!r}. {advice}")

@@ -12,9 +12,10 @@ class Scheme:
 
     name: SchemeName
     group_size: int | None = None
+    static: bool = False  # activations have one calibrated scale, where otherwise each token gets its own
 
     def __str__(self) -> str:
-        return f"{self.name}-g{self.group_size}" if self.group_size else self.name
+        return self.name + (f"-g{self.group_size}" if self.group_size else "") + ("-static" if self.static else "")
 
     def groups(self, width: int) -> int:
         """How many scales a row of this width has."""
@@ -22,8 +23,9 @@ class Scheme:
 
     def describe(self) -> str:
         weights = f"in groups of {self.group_size}" if self.group_size else "per channel"
+        activations = "with one scale a layer" if self.static else "per token"
         return {
-            "w8a8": f"int8 weights {weights}, int8 activations per token",
+            "w8a8": f"int8 weights {weights}, int8 activations {activations}",
             "w8a16": f"int8 weights {weights}, 16-bit activations",
-            "fp8": f"FP8 (E4M3) weights {weights}, FP8 activations per token",
+            "fp8": f"FP8 (E4M3) weights {weights}, FP8 activations {activations}",
         }[self.name]

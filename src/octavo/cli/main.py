@@ -36,7 +36,7 @@ app = typer.Typer(
 )
 
 Json = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
-CALIBRATION = "Calibration"
+WHAT, HOW, CALIBRATION = "Result", "Method", "Calibration"
 
 
 def _print_version(asked: bool) -> None:
@@ -53,60 +53,80 @@ def _options(
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
 
+def _flag(metavar: str, help: str, panel: str | None = None) -> Any:
+    return Option(metavar=metavar, help=help, rich_help_panel=panel)
+
+
+# Every default is None, which leaves the choice to the recipe's file and then to `Recipe`.
 @app.command()
 def quantize(
-    model: Annotated[str, Argument(metavar="MODEL", help="A folder, or a Hub id (id@revision too).")],
-    out: Annotated[str, Option("--out", "-o", metavar="DIR", help="The folder to write.")],
-    scheme: Annotated[str, Option(metavar="w8a8|w8a16|fp8", help="How weights and activations are rounded.")] = "w8a8",
-    method: Annotated[str, Option(metavar="rtn", help="How codes are chosen: round to nearest.")] = "rtn",
-    format: Annotated[str, Option(metavar="NAME", help="The layout on disk.")] = "compressed-tensors",
-    group_size: Annotated[int | None, Option(metavar="N", help="For w8a16: one scale for each N weights.")] = None,
-    smooth: Annotated[
-        bool | None, Option("--smooth/--no-smooth", help="Move outliers into the weights. On for w8a8.")
+    context: typer.Context,
+    model: Annotated[str | None, Argument(metavar="MODEL", help="A folder, or a Hub id (id@revision too).")] = None,
+    out: Annotated[str | None, Option("--out", "-o", metavar="DIR", help="The folder to write.")] = None,
+    recipe: Annotated[str | None, _flag("FILE", "YAML with any of these options. Flags override it.")] = None,
+    scheme: Annotated[str | None, _flag("w8a8|w8a16|fp8", "What is rounded, and to what. Default: w8a8.", WHAT)] = None,
+    group_size: Annotated[int | None, _flag("N", "For w8a16: one scale for each N weights.", WHAT)] = None,
+    static: Annotated[
+        bool | None, Option("--static/--no-static", help="One activation scale a layer.", rich_help_panel=WHAT)
     ] = None,
-    kind: Annotated[
-        str | None,
-        Option(metavar="generator|embedder|reranker", help="What the model is for, if its files do not say."),
-    ] = None,
+    kv_cache: Annotated[str | None, _flag("fp8|none", "Calibrate scales for an FP8 KV cache.", WHAT)] = None,
     ignore: Annotated[
-        list[str] | None,
-        Option(metavar="PATTERN", help="Leave in float: a module name, glob or re:PATTERN. Repeatable."),
+        list[str] | None, _flag("PATTERN", "Leave in float: a module name, glob or re:PATTERN. Repeatable.", WHAT)
     ] = None,
+    max_kl: Annotated[float | None, _flag("X", "Move layers to w8a16, then float, until KL is under X.", WHAT)] = None,
+    format: Annotated[str | None, _flag("NAME", "The layout on disk: compressed-tensors.", WHAT)] = None,
+    kind: Annotated[
+        str | None, _flag("KIND", "generator, embedder or reranker, if the files do not say.", WHAT)
+    ] = None,
+    method: Annotated[str | None, _flag("NAME", "rtn (the default), gptq or autoround.", HOW)] = None,
+    scales: Annotated[str | None, _flag("minmax|mse", "How weight scales are found. Default: minmax.", HOW)] = None,
+    steps: Annotated[int | None, _flag("N", "For autoround: steps on each block. Default: 200.", HOW)] = None,
+    smooth: Annotated[
+        bool | None,
+        Option("--smooth/--no-smooth", help="Move outliers into the weights. On for w8a8.", rich_help_panel=HOW),
+    ] = None,
+    rotate: Annotated[str | None, _flag("r1r2|r2|none", "Rotate the residual stream and the values.", HOW)] = None,
     calib: Annotated[
-        list[str] | None,
-        Option(
-            metavar="FILE[:COUNT]",
-            help="Text or JSON Lines to use in place of the built-in text. Repeatable.",
-            rich_help_panel=CALIBRATION,
-        ),
+        list[str] | None, _flag("SOURCE[:COUNT]", "A file, a folder or a Hub data set. Repeatable.", CALIBRATION)
     ] = None,
-    samples: Annotated[int, Option(metavar="N", help="Most samples.", rich_help_panel=CALIBRATION)] = 128,
-    seq_len: Annotated[int, Option(metavar="N", help="Most tokens in a sample.", rich_help_panel=CALIBRATION)] = 1024,
-    seed: Annotated[int, Option(metavar="N", help="Seed for choosing samples.", rich_help_panel=CALIBRATION)] = 0,
-    no_verify: Annotated[bool, Option("--no-verify", help="Do not reload and score the result.")] = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace DIR, once the new result is complete.")] = False,
-    as_json: Json = False,
+    samples: Annotated[int | None, _flag("N", "Most samples. Default: 128.", CALIBRATION)] = None,
+    seq_len: Annotated[int | None, _flag("N", "Most tokens in a sample. Default: 1024.", CALIBRATION)] = None,
+    seed: Annotated[int | None, _flag("N", "For choosing samples, and for rotations.", CALIBRATION)] = None,
+    max_memory: Annotated[str | None, _flag("8GiB", "Past this, activations stay on disk.", CALIBRATION)] = None,
+    verify: Annotated[bool | None, Option("--verify/--no-verify", help="Reload and score the result. On.")] = None,
+    overwrite: Annotated[
+        bool | None, Option("--overwrite/--no-overwrite", help="Replace DIR, once the new result is complete.")
+    ] = None,
+    dry_run: Annotated[
+        bool | None, Option("--dry-run/--no-dry-run", help="Only forecast time, memory, disk and size.")
+    ] = None,
+    json: Annotated[bool | None, Option("--json/--no-json", help="Print one JSON object on standard output.")] = None,
 ) -> None:
     """Quantize a model, reload the result and compare it with the original."""
-    with printing.reporting(as_json):
-        recipe = octavo.Recipe(
-            scheme=scheme,
-            method=method,
-            format=format,
-            group_size=group_size,
-            smooth=smooth,
-            kind=kind,
-            ignore=ignore or (),
-            calib=calib or (),
-            samples=samples,
-            seq_len=seq_len,
-            seed=seed,
+    with printing.reporting(bool(json)):
+        from octavo import recipe_file
+
+        flags = {key: value for key, value in context.params.items() if key != "recipe" and value not in (None, (), [])}
+        settings = (recipe_file.read(recipe) if recipe else {}) | flags
+    with printing.reporting(as_json := settings.get("json", False)):
+        chosen = recipe_file.recipe_of(settings)
+        if not {"model", "out"} <= settings.keys():
+            raise octavo.OctavoError("Give a model and --out, as in: octavo quantize MODEL -o DIR")
+        result = octavo.quantize(
+            settings["model"],
+            settings["out"],
+            chosen,
+            verify=settings.get("verify"),
+            # A file that came from someone else must not both choose a folder and delete it.
+            overwrite=settings.get("overwrite", False) and (out is not None or bool(overwrite)),
+            dry_run=settings.get("dry_run"),
         )
-        manifest = octavo.quantize(model, out, recipe, verify=not no_verify, overwrite=overwrite)
         if as_json:
-            printing.print_json({"out": out, **manifest})
+            printing.print_json({"out": settings["out"], **result})
+        elif result.get("dry_run"):
+            printing.print_forecast(result)
         else:
-            printing.print_quantized(out, manifest)
+            printing.print_quantized(settings["out"], result)
 
 
 @app.command()

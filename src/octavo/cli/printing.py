@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -54,15 +55,22 @@ def print_json(result: dict[str, Any]) -> None:
 
 def print_quantized(out: str, manifest: dict[str, Any]) -> None:
     recipe, checked = manifest["recipe"], manifest["verification"]
-    before, after = manifest["source"]["weights_bytes"], manifest["weights_bytes"]
-    schemes = [scheme for scheme in manifest["layers"].values() if scheme != "float"]
+    schemes = Counter(scheme for scheme in manifest["layers"].values() if scheme != "float")
+    layers = [f"{scheme} in {count:,} layers" for scheme, count in schemes.most_common()]
     rows = {
         "Model": f"{manifest['source']['family'] or manifest['source']['model_type']}, {recipe['kind']}",
-        "Scheme": f"{schemes[0]}{', smoothed' if recipe['smooth'] else ''}, in {len(schemes)} layers",
-        "Size": f"{size_text(before)} -> {size_text(after)} ({after / before:.0%})",
+        "Scheme": ", ".join(layers + ["fp8 KV cache"] * (recipe["kv_cache"] != "none")),
+        "Method": _method(recipe, manifest["calibration"]),
+        "Size": _sizes(manifest["source"]["weights_bytes"], manifest["weights_bytes"]),
     }
+    if budget := manifest["budget"]:
+        moved = [f"{count} to {scheme}" for scheme, count in Counter(budget["moved"].values()).items()]
+        rows["Budget"] = f"of {budget['groups']} groups of layers, moved {' and '.join(moved) or 'none'}"
+    if recipe["steps"] and (losses := list(manifest["rounding"]["losses"].values())):
+        left = sum(after / before if before else 1 for before, after in losses) / len(losses)
+        rows["Tuning"] = f"{1 - left:.1%} less calibration loss than GPTQ, in the mean block"
     if experts := manifest["experts"]:
-        few = f"{experts['few_tokens']} saw too few tokens to smooth, {experts['no_tokens']} of them none"
+        few = f"{experts['few_tokens']} saw too few tokens to calibrate, {experts['no_tokens']} of them none"
         rows["Experts"] = f"{experts['total']:,}; {few}"
     if not checked:
         rows["Quality"] = "not verified"
@@ -74,8 +82,52 @@ def print_quantized(out: str, manifest: dict[str, Any]) -> None:
     else:
         rows["Ranks"] = f"{checked['rank_agreement']:.1%} of pairs keep their order (limit {checked['limit']:.0%})"
         rows["Top-1"] = f"{checked['top1']:.1%} of queries keep their best passage"
-    rows["Time"] = ", ".join(f"{taken:.0f} s to {stage}" for stage, taken in manifest["seconds"].items())
-    print(f"Wrote {out}")
+    _print_rows(f"Wrote {out}", rows | {"Time": _times(manifest["seconds"])})
+
+
+def print_forecast(forecast: dict[str, Any]) -> None:
+    def share(needed: int, had: int, what: str) -> str:
+        return f"{size_text(needed)} at its peak, {'MORE THAN' if needed > had else 'of'} the {size_text(had)} {what}"
+
+    grows = ", and more if the budget moves layers to float" if forecast["recipe"]["max_kl"] else ""
+    rows = {
+        "Method": _method(forecast["recipe"], forecast["calibration"]),
+        "Size": _sizes(forecast["source_bytes"], forecast["output_bytes"]) + grows,
+        "Memory": share(forecast["memory_bytes"], forecast["installed_memory_bytes"], "installed"),
+        "Disk": share(forecast["disk_bytes"], forecast["free_disk_bytes"], "free"),
+        "Time": _times(forecast["seconds"]) if forecast["seconds"] else "not measured, because a block does not fit",
+    }
+    _print_rows("Forecast for this machine, without any download. Nothing was written.", rows)
+
+
+def _method(recipe: dict[str, Any], texts: list[dict[str, Any]]) -> str:
+    done = [f"rotated ({recipe['rotate']})"] * (recipe["rotate"] != "none") + ["smoothed"] * recipe["smooth"]
+    done.append({"rtn": "rounded to nearest", "gptq": "GPTQ", "autoround": "AutoRound"}[recipe["method"]])
+    samples, tokens = (sum(text[key] for text in texts) for key in ("samples", "tokens"))
+    return ", ".join(done) + (f"; {tokens:,} tokens in {samples:,} samples" if texts else "")
+
+
+def _sizes(before: int, after: int) -> str:
+    return f"{size_text(before)} -> {size_text(after)} ({after / before:.0%})"
+
+
+def _times(seconds: dict[str, float]) -> str:
+    total = sum(seconds.values())
+    stages = [
+        stage for stage in sorted(seconds, key=seconds.__getitem__, reverse=True) if seconds[stage] >= total / 100
+    ]
+    return f"{_duration(total)}: " + ", ".join(f"{stage} {_duration(seconds[stage])}" for stage in stages)
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in ("h", 3600), ("min", 60):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds:.{int(seconds < 10)}f} s"
+
+
+def _print_rows(title: str, rows: dict[str, str]) -> None:
+    print(title)
     for label, value in rows.items():
         print(f"  {label:<9}{value}")
 

@@ -28,6 +28,7 @@ class Packed:
     shape: tuple[int, int]  # N, K
     scheme: Scheme
     kernel: str
+    input_scale: float  # 0 gives each row its own
 
 
 def available() -> list[str]:
@@ -62,7 +63,8 @@ def pack(weight: QuantizedWeight, kernel: str | None = None) -> Packed:
     words = codes.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[depth])
     words = words.reshape(-1, panel, groups, parts, span // depth).permute(0, 2, 3, 4, 1).contiguous()
     scales = pad(weight.scales.float(), (0, 0, 0, -n % panel)).reshape(-1, panel, groups).transpose(1, 2)
-    return Packed(words.view(torch.int8), scales.contiguous(), (n, k), weight.scheme, kernel)
+    input_scale = 0.0 if weight.input_scale is None else float(weight.input_scale)
+    return Packed(words.view(torch.int8), scales.contiguous(), (n, k), weight.scheme, kernel, input_scale)
 
 
 def unpack(packed: Packed) -> QuantizedWeight:
@@ -79,7 +81,9 @@ def linear(x: Tensor, packed: Packed, bias: Tensor | None = None) -> Tensor:
     out = rows.new_empty(len(rows), packed.shape[0])
     if bias is not None:
         bias = bias.detach().float()
-    _native.linear(packed.kernel, packed.scheme.name, rows, packed.codes, packed.scales, bias, out, threads())
+    _native.linear(
+        packed.kernel, packed.scheme.name, rows, packed.codes, packed.scales, bias, packed.input_scale, out, threads()
+    )
     return out.view(*x.shape[:-1], packed.shape[0]).to(x.dtype)
 
 
@@ -87,7 +91,9 @@ def integer_sums(x: Tensor, packed: Packed) -> Tensor:
     """What W8A8's `linear` has summed before it applies the scales, as int64 [rows, N]."""
     rows = _rows(x, packed.shape[1])
     out = torch.empty(len(rows), packed.shape[0], dtype=torch.int64)
-    _native.sums(packed.kernel, packed.scheme.name, rows, packed.codes, packed.scales, None, out, threads())
+    _native.sums(
+        packed.kernel, packed.scheme.name, rows, packed.codes, packed.scales, None, packed.input_scale, out, threads()
+    )
     return out
 
 

@@ -4,20 +4,19 @@ import torch
 from torch import Tensor
 
 from octavo.scheme import Scheme
-from octavo.weight import QuantizedWeight
+from octavo.weight import QuantizedWeight, limit, to_codes
 
 
-def round_activations(x: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
-    """Codes (as floats) and one scale a token, by the rules of compressed-tensors."""
+def round_activations(x: Tensor, scheme: Scheme, scales: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Codes (as floats) and, unless one is given, one scale a token, by the rules of compressed-tensors."""
     if scheme.name == "w8a16":
         return x, torch.ones_like(x[..., :1])
-    limit = 448.0 if scheme.name == "fp8" else 127.5
-    scales = (x.abs().amax(-1, keepdim=True) / torch.tensor([limit])).clamp_min(torch.finfo(torch.float32).tiny)
-    if scheme.name == "fp8":
-        return (x / scales).to(torch.float8_e4m3fn).float(), scales
-    return (x / scales).round().clamp(-128, 127), scales
+    if scales is None:
+        peaks = x.abs().amax(-1, keepdim=True)
+        scales = (peaks / torch.tensor([limit(scheme)])).clamp_min(torch.finfo(torch.float32).tiny)
+    return to_codes(x / scales, scheme).float(), scales
 
 
 def linear(x: Tensor, weight: QuantizedWeight) -> Tensor:
-    codes, scales = round_activations(x.float(), weight.scheme)
+    codes, scales = round_activations(x.float(), weight.scheme, weight.input_scale)
     return codes.double() @ weight.dequantize().double().T * scales

@@ -1,5 +1,6 @@
 """The model card, drawn from the manifest."""
 
+import os
 import re
 import shlex
 from pathlib import Path
@@ -9,7 +10,7 @@ import yaml
 
 from octavo.files import front_matter, size_text
 from octavo.manifest import Manifest
-from octavo.recipe import Recipe, scheme_of
+from octavo.recipe import Recipe, scheme_of, split_count
 
 CARD = "README.md"
 SOURCE_CARD = "README.source.md"
@@ -27,7 +28,7 @@ def render(manifest: Manifest, folder: Path) -> str:
     metadata["tags"] = ["octavo", manifest.recipe.format, manifest.recipe.scheme]
 
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
-    environment.filters |= {"text": _text, "size": size_text, "basename": lambda path: Path(path).name}
+    environment.filters |= {"text": _text, "size": size_text, "public": _public}
     command = shlex.join(
         ["octavo", "quantize", f"{model}@{source.revision}" if source.revision else model, "-o", "DIR"]
     )
@@ -46,10 +47,16 @@ def render(manifest: Manifest, folder: Path) -> str:
 
 def _flags(recipe: Recipe) -> list[str]:
     flags = ["--scheme", recipe.scheme, "--smooth" if recipe.smooth else "--no-smooth"]
-    for key, value in recipe.model_dump(exclude_defaults=True, exclude={"scheme", "smooth"}).items():
+    for key, value in recipe.model_dump(exclude_defaults=True, exclude={"scheme", "smooth", "max_memory"}).items():
         for item in value if isinstance(value, tuple) else [value]:
-            flags += [f"--{key.replace('_', '-')}", Path(item).name if key == "calib" else str(item)]
+            flags.append(f"--{key.replace('_', '-')}")
+            flags += [] if item is True else [_public(item) if key == "calib" else str(item)]
     return flags
+
+
+def _public(source: str) -> str:
+    """A data set's id whole, and a path without its folders."""
+    return Path(source).name if os.path.lexists(Path(split_count(source)[0]).expanduser()) else source
 
 
 def _text(value: object) -> str:

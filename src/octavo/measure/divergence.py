@@ -14,18 +14,22 @@ from octavo.progress import Step
 LOGIT_ELEMENTS = 1 << 25
 
 
-def divergence(first: Walker, expected: Tensor, second: Walker, actual: Tensor, step: Step) -> tuple[float, float]:
-    """From each walker's features: mean KL in nats, and the share of tokens whose likeliest successor is the same."""
+def rows_at_once(model: Model) -> int:
+    return max(1, LOGIT_ELEMENTS // model.stored(f"{model.head}.weight").shape[0])
+
+
+def divergence(first: Walker, expected: Tensor, second: Walker, actual: Tensor, step: Step) -> tuple[Tensor, float]:
+    """From each walker's features: each token's KL in nats, and the share whose likeliest successor is the same."""
     vocabulary, width = first.model.stored(f"{first.model.head}.weight").shape
-    rows = max(1, LOGIT_ELEMENTS // vocabulary)
-    kl = agreed = 0.0
+    rows = rows_at_once(first.model)
+    kl, agreed = [], 0.0
     for a, b in zip(expected.split(rows), actual.split(rows), strict=True):
         step("Comparing predictions", 2 * len(a) * vocabulary * width)
         p, q = first.logits(a).log_softmax(1), second.logits(b).log_softmax(1)
         agreed += float((p.argmax(1) == q.argmax(1)).sum())
         # A token that the original rules out adds nothing, though its difference of infinities is NaN.
-        kl -= float(q.sub_(p).masked_fill_(p == -torch.inf, 0).mul_(p.exp_()).sum())
-    return kl / len(expected), agreed / len(expected)
+        kl.append(-q.sub_(p).masked_fill_(p == -torch.inf, 0).mul_(p.exp_()).sum(1))
+    return torch.cat(kl), agreed / len(expected)
 
 
 def block_errors(original: Model, quantized: Model, samples: list[list[int]]) -> dict[str, float]:

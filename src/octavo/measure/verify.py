@@ -15,6 +15,7 @@ from octavo.models.model import Model
 from octavo.models.walk import Call, Visit, Walker, load_block
 from octavo.progress import Step
 from octavo.texts import ranking, tokens
+from octavo.texts.encoding import QWEN_QUERY, Encoder
 from octavo.texts.tokens import Samples
 
 # Each limit lies far from sound 8-bit models, and far from broken ones.
@@ -33,17 +34,28 @@ class Trial:
     samples: Samples
     pooling: kinds.Pooling | None = None  # an embedder's
     verdicts: list[int] | None = None  # the "no" and "yes" of a reranker that has a language model's head
+    max_kl: float = MAX_KL
 
 
-def trial(model: Model, tokenizer: PreTrainedTokenizerBase) -> Trial:
-    context = architecture.context_length(model.skeleton)
+def encoder(model: Model, tokenizer: PreTrainedTokenizerBase, length: int) -> Encoder:
+    """Gives documents the form that this kind of model takes."""
+    length = min(length, architecture.context_length(model.skeleton))
+    if model.kind == "embedder":
+        usual = {"query": QWEN_QUERY} if model.skeleton.config.model_type == "qwen3" else {}
+        return Encoder(tokenizer, length, "apart", kinds.prefixes(model.source) or usual)
+    return Encoder(
+        tokenizer, length, "joined" if model.kind == "generator" else "verdict" if model.head else "segments"
+    )
+
+
+def trial(model: Model, tokenizer: PreTrainedTokenizerBase, max_kl: float | None = None) -> Trial:
+    encode = encoder(model, tokenizer, tokens.SCORING_LENGTH)
     if model.kind == "generator":
-        return Trial(tokens.scoring(tokenizer, context))
+        return Trial(tokens.scoring(tokenizer, encode.length), max_kl=max_kl or MAX_KL)
     if model.kind == "embedder":
         default: kinds.Pooling = "mean" if architecture.is_encoder(model.skeleton.config) else "lasttoken"
-        return Trial(ranking.sentences(tokenizer, context), pooling=kinds.pooling(model.source, default))
-    verdicts = ranking.verdict_tokens(tokenizer) if model.head else None
-    return Trial(ranking.pairs(tokenizer, context, prompted=bool(verdicts)), verdicts=verdicts)
+        return Trial(ranking.sentences(encode), pooling=kinds.pooling(model.source, default))
+    return Trial(ranking.pairs(encode), verdicts=ranking.verdict_tokens(tokenizer) if model.head else None)
 
 
 def cost(model: Model, trial: Trial) -> float:
@@ -52,22 +64,23 @@ def cost(model: Model, trial: Trial) -> float:
     return trial.samples.count * (sum(map(model.cost, model.blocks)) * (1 + QUANTIZED_COST) + 2 * head)
 
 
+def visitor(model: Model, label: str, rate: float, samples: Samples, step: Step) -> Visit:
+    def visit(index: int, call: Call) -> Any:
+        step(f"Scoring the {label}, block {index + 1}", samples.count * rate * model.cost(model.blocks[index]))
+        return call(load_block(model, index))
+
+    return visit
+
+
+@torch.no_grad()
 def verify_checkpoint(original: Model, quantized: Model, trial: Trial, step: Step) -> Verification:
     """The samples go through as one batch, so a few thousand tokens is the right size."""
     samples = trial.samples
-
-    def visitor(model: Model, label: str, rate: float) -> Visit:
-        def visit(index: int, call: Call) -> Any:
-            step(f"Scoring the {label}, block {index + 1}", samples.count * rate * model.cost(model.blocks[index]))
-            return call(load_block(model, index))
-
-        return visit
-
     both = (
-        (Walker(original), visitor(original, "original", 1)),
-        (Walker(quantized), visitor(quantized, "result", QUANTIZED_COST)),
+        (Walker(original), visitor(original, "original", 1, samples, step)),
+        (Walker(quantized), visitor(quantized, "result", QUANTIZED_COST, samples, step)),
     )
-    record = Verification(text=samples.sources[0], kernel=cpu.chosen(), limit=MAX_KL)
+    record = Verification(text=samples.sources[0], kernel=cpu.chosen(), limit=trial.max_kl)
     if trial.pooling:
         vectors = [retrieval.embeddings(walker, samples, visit, trial.pooling) for walker, visit in both]
         cosines = torch.cosine_similarity(vectors[0], vectors[1])
@@ -80,7 +93,8 @@ def verify_checkpoint(original: Model, quantized: Model, trial: Trial, step: Ste
         record.limit = MIN_RANK_AGREEMENT
     else:
         expected, actual = (walker.features(samples.tokens, visit) for walker, visit in both)
-        record.kl, record.top1 = divergence.divergence(both[0][0], expected, both[1][0], actual, step)
+        by_token, record.top1 = divergence.divergence(both[0][0], expected, both[1][0], actual, step)
+        record.kl = float(by_token.mean())
     return record
 
 
@@ -91,5 +105,5 @@ def failure(record: Verification) -> str | None:
     if not math.isfinite(value):
         return "the output is not finite"
     if value > record.limit if name == "KL" else value < record.limit:
-        return f"{name} is {value:.3f}, {'over' if name == 'KL' else 'under'} the limit of {record.limit}"
+        return f"{name} is {value:.3g}, {'over' if name == 'KL' else 'under'} the limit of {record.limit}"
     return None

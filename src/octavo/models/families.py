@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from typing import cast
 
 from torch import nn
 
@@ -10,7 +11,8 @@ from torch import nn
 class Site:
     """Scaling an output channel of `source` scales the matching input of every reader, and changes nothing else.
 
-    Where the source is a fused layer with more outputs than the readers take, they take its last ones.
+    Where the source is a fused layer with more outputs than the readers take, they take its last ones. Without a
+    source, the readers still share an input, but nothing can take a scale for it.
     """
 
     source: str
@@ -21,6 +23,8 @@ class Site:
     by_head: bool = False
     # The source is a norm whose gain is one plus its weight.
     zero_centred: bool = False
+    # The source is a norm of the residual stream. The readers of every other site write to that stream.
+    residual: bool = False
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,9 @@ class Family:
     sites: tuple[Site, ...]
     # Replacements that turn transformers' own names into the ones that vLLM loads.
     renames: tuple[tuple[str, str], ...] = ()
+    # Why the residual stream cannot be rotated, and why the value heads cannot.
+    no_r1: str = ""
+    no_r2: str = ""
 
 
 def _gated_mlp(name: str) -> Site:
@@ -39,28 +46,29 @@ def _inputs(*mlps: str) -> tuple[str, ...]:
     return tuple(f"{mlp}.{leaf}" for mlp in mlps for leaf in ("gate_proj", "up_proj"))
 
 
-_QKV = Site("input_layernorm", ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"))
+_QKV = Site("input_layernorm", ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), residual=True)
 _VALUES = Site("self_attn.v_proj", ("self_attn.o_proj",), by_head=True)
-_DENSE = (_QKV, _VALUES, Site("post_attention_layernorm", _inputs("mlp")), _gated_mlp("mlp"))
+_MLP = Site("post_attention_layernorm", _inputs("mlp"), residual=True)
+_DENSE = (_QKV, _VALUES, _MLP, _gated_mlp("mlp"))
 
 # Some of these models have dense blocks among the sparse ones, and some a shared expert.
 _MLPS = "mlp", "mlp.experts.*", "mlp.shared_expert"
-_ROUTED = Site("post_attention_layernorm", _inputs(*_MLPS), gates=("mlp.gate", "mlp.shared_expert_gate"))
+_ROUTED = replace(_MLP, readers=_inputs(*_MLPS), gates=("mlp.gate", "mlp.shared_expert_gate"))
 _SPARSE = (_QKV, _VALUES, _ROUTED, *map(_gated_mlp, _MLPS))
 
 _GRANITE_EXPERTS = "block_sparse_moe.experts.*"
 _GRANITE_SPARSE = (
     _QKV,
     _VALUES,
-    Site("post_attention_layernorm", _inputs(_GRANITE_EXPERTS), gates=("block_sparse_moe.router",)),
+    replace(_MLP, readers=_inputs(_GRANITE_EXPERTS), gates=("block_sparse_moe.router",)),
     _gated_mlp(_GRANITE_EXPERTS),
 )
 
 # The attention's output gate multiplies channel by channel, so it does not stand between values and output.
 _HYBRID = (
-    Site(
-        "input_layernorm",
-        (*_QKV.readers, "linear_attn.in_proj_qkv", "linear_attn.in_proj_z"),
+    replace(
+        _QKV,
+        readers=(*_QKV.readers, "linear_attn.in_proj_qkv", "linear_attn.in_proj_z"),
         gates=("linear_attn.in_proj_a", "linear_attn.in_proj_b"),
         zero_centred=True,
     ),
@@ -73,19 +81,27 @@ _HYBRID = (
 _GEMMA3 = (
     replace(_QKV, zero_centred=True),
     _VALUES,
-    Site("pre_feedforward_layernorm", _inputs("mlp"), zero_centred=True),
+    replace(_MLP, source="pre_feedforward_layernorm", zero_centred=True),
     _gated_mlp("mlp"),
 )
 
 _PHI3 = (
-    Site("input_layernorm", ("self_attn.qkv_proj",)),
+    replace(_QKV, readers=("self_attn.qkv_proj",)),
     Site("self_attn.qkv_proj", ("self_attn.o_proj",), by_head=True),
-    Site("post_attention_layernorm", ("mlp.gate_up_proj",)),
+    replace(_MLP, readers=("mlp.gate_up_proj",)),
     Site("mlp.gate_up_proj", ("mlp.down_proj",)),
 )
 
 # An encoder's norms feed the residual stream too, and its MLP has no gate, so neither can take a scale.
-_ENCODER = (Site("attention.self.value", ("attention.output.dense",)),)
+_ENCODER = (
+    Site("", tuple(f"attention.self.{leaf}" for leaf in ("query", "key", "value"))),
+    Site("attention.self.value", ("attention.output.dense",), by_head=True),
+    Site("", ("intermediate.dense",)),
+    Site("", ("output.dense",)),
+)
+
+_LATE_NORMS = "its norms follow the layers that write to the residual stream"
+_OUTPUT_GATE = "a gate stands between its values and their output layer"
 
 _MIXTRAL_NAMES = (
     (".mlp.", ".block_sparse_moe."),
@@ -101,15 +117,15 @@ FAMILIES = {
     "qwen2": Family("Qwen2", _DENSE),
     "qwen3": Family("Qwen3", _DENSE),
     "granite": Family("Granite", _DENSE),
-    "gemma3_text": Family("Gemma 3", _GEMMA3),
+    "gemma3_text": Family("Gemma 3", _GEMMA3, no_r1=_LATE_NORMS),
     "phi3": Family("Phi-3", _PHI3),
     "mixtral": Family("Mixtral", _SPARSE, _MIXTRAL_NAMES),
     "qwen3_moe": Family("Qwen3-MoE", _SPARSE),
     "granitemoe": Family("GraniteMoE", _GRANITE_SPARSE),
-    "qwen3_5_text": Family("Qwen3.5", _HYBRID),
-    "qwen3_5_moe_text": Family("Qwen3.5-MoE", _HYBRID),
-    "bert": Family("BERT", _ENCODER),
-    "xlm-roberta": Family("XLM-RoBERTa", _ENCODER),
+    "qwen3_5_text": Family("Qwen3.5", _HYBRID, no_r2=_OUTPUT_GATE),
+    "qwen3_5_moe_text": Family("Qwen3.5-MoE", _HYBRID, no_r2=_OUTPUT_GATE),
+    "bert": Family("BERT", _ENCODER, no_r1=_LATE_NORMS),
+    "xlm-roberta": Family("XLM-RoBERTa", _ENCODER, no_r1=_LATE_NORMS),
 }
 
 # Siblings that vLLM joins into one layer, which then has one scheme. The names mean the same in every architecture.
@@ -122,6 +138,9 @@ FUSED = (
     {"in_proj_qkv", "in_proj_z"},
     {"in_proj_b", "in_proj_a"},
 )
+
+# The module that writes to the KV cache, in the blocks that have one.
+ATTENTION = "self_attn"
 
 # Routers and the gates of state-space layers: tiny, sensitive, and built as float by engines whatever the config says.
 ALWAYS_FLOAT = {"gate", "router", "shared_expert_gate", "in_proj_a", "in_proj_b", "in_proj_ba", "dt_proj", "x_proj"}
@@ -143,3 +162,23 @@ def sites_in(family: Family, block: nn.Module) -> list[Site]:
             if source and readers:
                 sites.append(replace(site, source=source[0], readers=readers, gates=present(site.gates, experts)))
     return sites
+
+
+def value_heads(block: nn.Module, site: Site) -> tuple[int, int]:
+    """For a site whose source makes values: a head's width, and how many of the reader's heads share each."""
+    attention = block.get_submodule(site.source.rpartition(".")[0])
+    width = getattr(attention, "head_dim", None) or attention.attention_head_size
+    return cast(int, width), getattr(attention, "num_key_value_groups", 1)
+
+
+def fused_group(name: str) -> str:
+    """A name that layers share if engines make one layer of them. All the routed experts of a block are one."""
+    if experts := re.match(r".*experts(?=\.\d+\.)", name):
+        return experts[0]
+    parent, _, leaf = name.rpartition(".")
+    return next((f"{parent}.{min(group)}" for group in FUSED if leaf in group), name)
+
+
+def is_routed(name: str) -> bool:
+    """Whether a layer belongs to an expert that sees only some tokens."""
+    return fused_group(name).endswith("experts")

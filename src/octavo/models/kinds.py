@@ -58,6 +58,18 @@ def pooling(source: Source, default: Pooling) -> Pooling:
     return next((mode for key, mode in _OLD_POOLING.items() if settings.get(f"pooling_mode_{key}")), "mean")
 
 
+def prefixes(source: Source) -> dict[str, str]:
+    """What sentence-transformers' files say to put before a "query" and before a "document"."""
+    path = source.folder / "config_sentence_transformers.json"
+    prompts = read_json(path).get("prompts") if path.is_file() else None
+    named = (
+        {"document" if key == "passage" else key: text for key, text in (prompts or {}).items()}
+        if isinstance(prompts, dict)
+        else {}
+    )
+    return {key: text for key, text in named.items() if isinstance(text, str)}
+
+
 def _module(source: Source, name: str) -> dict[str, Any] | None:
     path = source.folder / "modules.json"
     modules = read_json_list(path) if path.is_file() else []

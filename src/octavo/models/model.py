@@ -16,7 +16,7 @@ from octavo.models.source import Source
 from octavo.models.store import Store, Stored
 from octavo.recipe import Kind
 
-# Makes the module that stands in for a linear layer, given that layer with only its bias filled.
+# Makes the module that stands in for another, given that one with all but its own weight filled.
 Substitute = Callable[[nn.Module], nn.Module]
 
 
@@ -155,3 +155,17 @@ def _tie(skeleton: PreTrainedModel, store: Store, stored_as: dict[str, str]) -> 
 def _equal(a: Stored, b: Stored, step: int = 4096) -> bool:
     starts = range(0, a.shape[0], step)
     return a.shape == b.shape and all(torch.equal(a.rows(at, at + step), b.rows(at, at + step)) for at in starts)
+
+
+def owners(model: Model) -> dict[str, str]:
+    """For each tensor that the model loads, a parameter that it goes into."""
+    found = {key: name for name, key in model.stored_as.items()}
+    return found | {key: name for name, conversion in model.converted.items() for key in conversion.sources}
+
+
+def unused(model: Model) -> list[str]:
+    """The stored weights that transformers does not load."""
+    used = owners(model).keys() | model.duplicates.keys()
+    # Old checkpoints also hold positions and masks, which models now compute.
+    computed = "position_ids", "inv_freq", "attn.bias", "masked_bias"
+    return [key for key in model.store if key not in used and not key.endswith(computed)]

@@ -57,7 +57,7 @@ def locate(model: str | os.PathLike[str]) -> Source:
     return Source(folder, hub_id["repo"], folder.name, config, _list(folder))
 
 
-def fetch(source: Source) -> Source:
+def fetch(source: Source, weights: bool = True) -> Source:
     """Download one set of weights and the side files, unless they are on disk already."""
     if source.revision is None:
         return source
@@ -68,7 +68,7 @@ def fetch(source: Source) -> Source:
         return source
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
     wanted = side_files(tuple(sizes))
-    if entry := next((name for name in WEIGHT_FILES if name in sizes), None):
+    if weights and (entry := next((name for name in WEIGHT_FILES if name in sizes), None)):
         _download(source.name, source.revision, [entry])
         wanted += weight_files(source.folder, entry)
     missing = [name for name in wanted if not (source.folder / name).exists()]

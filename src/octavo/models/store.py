@@ -5,19 +5,21 @@ import math
 import os
 import pickle
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
 
 import torch
+from huggingface_hub import HfApi
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from octavo.errors import OctavoError, some, summary
 from octavo.files import read_json
-from octavo.models.source import WEIGHT_FILES, weight_files
+from octavo.models.source import WEIGHT_FILES, Source, weight_files
 
 _DTYPES = {
     "F64": torch.float64,
@@ -53,6 +55,10 @@ class Stored:
     def read(self) -> Tensor:
         return self._read([(0, math.prod(self.shape))]).view(self.shape)
 
+    def written(self) -> Tensor:
+        """The tensor as it goes into a checkpoint."""
+        return self.read()
+
     def rows(self, start: int, stop: int) -> Tensor:
         width = math.prod(self.shape[1:])
         return self._read([(start * width, min(stop, self.shape[0]) * width)]).view(-1, *self.shape[1:])
@@ -80,6 +86,36 @@ class Stored:
         return out
 
 
+@dataclass(frozen=True, kw_only=True)
+class Changed(Stored):
+    """A stored tensor as a function leaves it. It reads as float32, and `dtype` is what it will be written in."""
+
+    change: Callable[[Tensor], Tensor]
+    origin: Stored
+    by_row: bool  # each row is changed on its own, so that it can be read in parts
+
+    def read(self) -> Tensor:
+        return self.change(self.origin.read().float())
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        return self.change(self.origin.rows(start, stop).float()) if self.by_row else self.read()[start:stop]
+
+    def take(self, rows: list[int]) -> Tensor:
+        return self.change(self.origin.take(rows).float()) if self.by_row else self.read()[rows]
+
+    def written(self) -> Tensor:
+        out = torch.empty(self.shape, dtype=self.dtype)
+        step = 2048 if self.by_row else len(out)
+        for start in range(0, len(out), step):
+            out[start : start + step] = self.rows(start, start + step)
+        return out
+
+
+def changed(stored: Stored, change: Callable[[Tensor], Tensor], by_row: bool) -> Changed:
+    place = stored.file, stored.name, stored.shape, stored.dtype, stored.offset, stored.first
+    return Changed(*place, change=change, origin=stored, by_row=by_row)
+
+
 Store = dict[str, Stored]
 
 
@@ -98,6 +134,24 @@ def open_store(folder: Path) -> Store:
     if lost := [name for name in index if name not in store]:
         raise OctavoError(f"{folder / entry} lists {some(lost)}, which no shard holds. Download the model again.")
     return store
+
+
+def hub_store(source: Source) -> Store:
+    """A Hub model's tensors, from the cache or else from their headers alone, in which case they cannot be read."""
+    with suppress(OctavoError):
+        return open_store(source.folder)
+    try:
+        files = HfApi().get_safetensors_metadata(source.name, revision=source.revision).files_metadata
+        return {
+            name: Stored(source.folder / file, name, tuple(tensor.shape), _DTYPES[tensor.dtype], None)
+            for file, header in files.items()
+            for name, tensor in header.tensors.items()
+        }
+    except Exception as error:  # The Hub client passes on its HTTP library's errors, which share no base class.
+        raise OctavoError(
+            f"The safetensors headers of {source.name} could not be read ({summary(error)}). Download the model with "
+            f"`hf download {source.name}`, then run again."
+        ) from None
 
 
 def read_ahead(tensors: Iterable[Stored]) -> None:

@@ -31,6 +31,10 @@ class Call:
     def __call__(self, block: nn.Module) -> Any:
         return block(*self.args, **self.kwargs)
 
+    def on(self, hidden: Tensor) -> "Call":
+        """The same call, with other hidden states."""
+        return Call((hidden, *self.args[1:]), self.kwargs)
+
 
 # Takes a block's index and its arguments, and gives what the block returns.
 Visit = Callable[[int, Call], Any]
@@ -83,7 +87,16 @@ class Walker:
         logits: Tensor = self._forward(samples, lambda *_: output, lambda _: self._project(features)[None]).logits
         return logits[0]
 
-    def calls(self, sample: list[int]) -> tuple[Tensor, list[Call]]:
+    def pull(self, gradient: Tensor) -> Tensor:
+        """A gradient at the logits as one at the head's input, up to the model's scaling of its logits."""
+        weight = self.model.stored(f"{self.model.head}.weight")
+        step = max(1, HEAD_SLICE_ELEMENTS // weight.shape[1])
+        pulled = gradient.new_zeros(len(gradient), weight.shape[1])
+        for start in range(0, weight.shape[0], step):
+            pulled.addmm_(gradient[:, start : start + step], weight.rows(start, start + step).float())
+        return pulled
+
+    def calls(self, sample: list[int], types: list[int] | None = None) -> tuple[Tensor, list[Call]]:
         """The first block's input and every block's other arguments, for walking many samples block by block.
 
         Only for a known family: blocks must pass on their hidden states and nothing else.
@@ -92,10 +105,10 @@ class Walker:
 
         def record(index: int, call: Call) -> Tensor:
             inputs.append(call.args[0])
-            calls.append(Call(call.args[1:], call.kwargs))
+            calls.append(call.on(torch.empty(0)))
             return inputs[0]
 
-        self.walk([sample], record)
+        self.walk([sample], record, [types] if types else None)
         return inputs[0], calls
 
     def _forward(
@@ -115,8 +128,7 @@ class Walker:
         inputs = {"input_ids": _padded(samples, self._padding()), "attention_mask": real_tokens(samples).long()}
         if types:
             inputs["token_type_ids"] = _padded(types, 0)
-        with torch.no_grad():
-            return self._shell(**inputs, use_cache=False)
+        return self._shell(**inputs, use_cache=False)
 
     def _padding(self) -> int:
         """A decoder that classifies finds each sample's end by this token, not by the mask."""

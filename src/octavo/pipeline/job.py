@@ -1,22 +1,28 @@
 """Everything that a run will do, worked out and checked before it starts."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import PurePath
 
 from octavo.errors import OctavoError, some
-from octavo.manifest import Tensors
+from octavo.manifest import Text
 from octavo.measure import verify
+from octavo.methods import rotate
 from octavo.models import architecture, kinds
 from octavo.models.families import Site, sites_in
-from octavo.models.model import Model, open_model
+from octavo.models.model import Model, open_model, owners, unused
 from octavo.models.source import Source, fetch
-from octavo.models.store import open_store
-from octavo.pipeline import layers, loaders
+from octavo.models.store import Changed, Store, open_store
+from octavo.pipeline import layers
 from octavo.pipeline.layers import Layer
-from octavo.recipe import Recipe, scheme_of
-from octavo.texts import tokens
+from octavo.pipeline.resolve import resolve
+from octavo.recipe import Recipe, needs_data
+from octavo.texts import documents, tokens
 from octavo.texts.tokens import Samples
 
-# One shard is in memory while the one before is written, and that is the most work that an interruption loses.
+# Ranking holds every block's input for these, and runs backwards as well.
+RANKING_SAMPLES, RANKING_LENGTH = 12, 192
+# One shard is in memory while the one before is written.
 SHARD_BYTES = 256 << 20
 
 
@@ -30,59 +36,95 @@ class Shard:
 
 @dataclass(frozen=True)
 class Job:
-    model: Model
-    recipe: Recipe  # `smooth` and `kind` are never None
+    original: Model
+    model: Model  # the same, seen through its rotations
+    r1: rotate.Rotation | None
+    recipe: Recipe  # resolved
     layers: dict[str, Layer]  # those to quantize, by the name of their weight in the files
-    sites: list[list[Site]]  # for each block
+    sites: list[list[Site]]  # for each block, those with a reader to quantize
     contents: list[list[str]]  # for each block, its tensors in the files
     shards: list[Shard]
     calibration: Samples | None
+    budget: tuple[Samples, Samples] | None  # the texts to rank on and to stop on
     trial: verify.Trial | None
-    loaders: list[str]
     notes: list[str]
 
+    @property
+    def staged(self) -> bool:
+        """Whether blocks are worked on and saved one by one. Plain rounding is as quick as reading them back."""
+        return bool(self.calibration or self.budget) or self.recipe.rotate != "none"
 
-def prepare(source: Source, recipe: Recipe, verified: bool) -> Job:
-    model = _open(source, recipe)
-    chosen, notes = layers.choose(model, recipe)
-    wanted = recipe.scheme == "w8a8" if recipe.smooth is None else recipe.smooth
-    recipe = recipe.model_copy(update={"smooth": wanted and model.family is not None, "kind": model.kind})
-    if recipe.calib and not recipe.smooth:
-        notes.append("--calib was not used: rounding without smoothing needs no data.")
-        recipe = recipe.model_copy(update={"calib": ()})
-    notes += _model_notes(model)
-    readers = ["octavo", "vllm"]
-    if fault := loaders.transformers_fault(model, chosen, recipe):
-        notes.append(f"Do not load this checkpoint with transformers: {fault}. Use vLLM or octavo.load.")
-    else:
-        readers.append("transformers")
+    def layers_of(self, index: int) -> dict[str, Layer]:
+        """A block's layers to quantize, by their names within it."""
+        found = (self.layers[key] for key in self.contents[index] if key in self.layers)
+        return {layer.module.removeprefix(f"{self.model.blocks[index]}."): layer for layer in found}
 
-    calibration = trial = None
-    if recipe.smooth or verified:
-        tokenizer = architecture.tokenizer(model.source)
-        if recipe.smooth:
-            calibration = tokens.calibration(recipe, tokenizer, architecture.context_length(model.skeleton))
-            _check_tokens(model, calibration)
-        if verified:
-            trial = verify.trial(model, tokenizer)
-            _check_tokens(model, trial.samples)
 
-    by_weight = {f"{layer.stored}.weight": layer for layer in chosen}
-    quantized = {layer.module for layer in chosen} if recipe.smooth else set()
+def download(source: Source) -> tuple[Source, Store]:
+    source = fetch(source)
+    return source, open_store(source.folder)
+
+
+def prepare(
+    source: Source, recipe: Recipe, verified: bool, get: Callable[[Source], tuple[Source, Store]] = download
+) -> Job:
+    model = original = _open(source, recipe, get)
+    recipe, notes = resolve(model, recipe)
+    r1 = None
+    if recipe.rotate != "none":
+        width = model.skeleton.config.get_text_config().hidden_size
+        r1 = rotate.rotation(width, recipe.seed) if "r1" in recipe.rotate else None
+        model = rotate.rotated(model, r1, "r2" in recipe.rotate, recipe.seed)
+    chosen, more = layers.choose(model, recipe)
+    notes += more + _model_notes(original)
+
+    by_weight, quantized = {layer.key: layer for layer in chosen}, {layer.module for layer in chosen}
     sites = [_useful_sites(model, block, quantized) for block in model.blocks]
-    owners = _owners(model)
-    contents = [[key for key, name in owners.items() if name.startswith(f"{block}.")] for block in model.blocks]
-    shards = _shards(model, recipe, by_weight, contents)
-    return Job(model, recipe, by_weight, sites, contents, shards, calibration, trial, readers, notes)
+    owned = owners(model)
+    contents = [[key for key, name in owned.items() if name.startswith(f"{block}.")] for block in model.blocks]
+    shards = _shards(model, by_weight, contents)
+    job = Job(original, model, r1, recipe, by_weight, sites, contents, shards, None, None, None, notes)
+    return _with_texts(job, verified) if needs_data(recipe) or recipe.max_kl or verified else job
 
 
-def _open(source: Source, recipe: Recipe) -> Model:
+def _with_texts(job: Job, verified: bool) -> Job:
+    model, recipe = job.original, job.recipe
+    tokenizer, context = architecture.tokenizer(model.source), architecture.context_length(model.skeleton)
+    calibration = budget = trial = None
+    if needs_data(recipe):
+        calibration = tokens.calibration(recipe, verify.encoder(model, tokenizer, recipe.seq_len))
+        job.notes.extend(_text_notes(calibration.sources, min(recipe.seq_len, context)) if recipe.calib else [])
+    if recipe.max_kl:
+        ranking = tokens.scoring(tokenizer, min(context, RANKING_LENGTH), documents.CALIBRATION, RANKING_SAMPLES)
+        budget = ranking, tokens.scoring(tokenizer, context, documents.BUDGET)
+    if verified:
+        trial = verify.trial(model, tokenizer, recipe.max_kl)
+    for samples in filter(None, (calibration, *(budget or ()), trial.samples if trial else None)):
+        _check_tokens(model, samples)
+    return replace(job, calibration=calibration, budget=budget, trial=trial)
+
+
+def _text_notes(texts: list[Text], length: int) -> list[str]:
+    # Without their folders, because notes go on the card.
+    short = [
+        f"{PurePath(text.source).name} has {text.samples} of {text.asked}"
+        for text in texts
+        if text.samples < text.asked
+    ]
+    notes = [f"Calibration has fewer samples than were asked for: {some(short, 8)}."] if short else []
+    if cut := sum(text.cut for text in texts):
+        notes.append(
+            f"{cut} of {sum(text.samples for text in texts)} calibration samples were cut to {length:,} tokens."
+        )
+    return notes
+
+
+def _open(source: Source, recipe: Recipe, get: Callable[[Source], tuple[Source, Store]]) -> Model:
     _refuse_quantized(source)
     kind = recipe.kind or kinds.detect(source)
     if source.revision:
         architecture.build(source, kind or "generator")  # What cannot work is refused before the download.
-    source = fetch(source)
-    store = open_store(source.folder)
+    source, store = get(source)
     if kind is None and "embed_tokens.weight" in store and "lm_head.weight" not in store:
         raise OctavoError(
             f"{source.name} is saved without a head, as embedders are, but its config says that it generates. Add "
@@ -93,51 +135,27 @@ def _open(source: Source, recipe: Recipe) -> Model:
 
 def _model_notes(model: Model) -> list[str]:
     notes = []
-    if model.family is None:
-        model_type = model.skeleton.config.get_text_config().model_type
-        notes.append(
-            f"{model_type} is not a family that Octavo describes, so it gets plain rounding, without smoothing."
-        )
     if stacked := [name for name, value in model.skeleton.named_parameters() if value.ndim == 3 and "experts" in name]:
         notes.append(f"These experts stay float, because Octavo does not know their layout: {some(stacked, 1)}.")
-    owners = _owners(model)
-    # Old checkpoints also hold positions and masks, which models now compute; those are not worth a note.
-    weights = (key for key in model.store if not key.endswith(("position_ids", "inv_freq", "attn.bias", "masked_bias")))
-    if unused := [key for key in weights if key not in owners and key not in model.duplicates]:
-        notes.append(f"Copied as they are, because transformers does not load them: {some(unused)}.")
+    if left := unused(model):
+        notes.append(f"Copied as they are, because transformers does not load them: {some(left)}.")
     return notes
 
 
 def _useful_sites(model: Model, block: str, quantized: set[str]) -> list[Site]:
-    """Smoothing helps only a reader that is quantized."""
-    sites = sites_in(model.family, model.skeleton.get_submodule(block)) if model.family and quantized else []
+    sites = sites_in(model.family, model.skeleton.get_submodule(block)) if model.family else []
     return [site for site in sites if any(f"{block}.{reader}" in quantized for reader in site.readers)]
 
 
-def rescaled(job: Job, index: int) -> list[str]:
-    """The parameters of a block that smoothing changes."""
-    block = job.model.blocks[index]
-    names = []
-    for site in job.sites[index]:
-        source = f"{block}.{site.source}"
-        names += [name for name, _ in job.model.skeleton.get_submodule(source).named_parameters(source)]
-        names += [f"{block}.{reader}.weight" for reader in site.gates + site.readers]
-    return list(dict.fromkeys(names))
-
-
-def account(job: Job) -> Tensors:
-    """What becomes of each tensor of the source."""
-    model = job.model
-    changed = [model.stored_as[name] for index in range(len(model.blocks)) for name in rescaled(job, index)]
-    listed = {*changed, *job.layers, *model.duplicates}
-    groups = {
-        "quantized": list(job.layers),
-        "rescaled": [key for key in changed if key not in job.layers],
-        "copied": [key for key in model.store if key not in listed],
-    }
-    # Under the source's names, where all the experts of a stack have one.
-    named = {fate: list(dict.fromkeys(model.store[key].name for key in keys)) for fate, keys in groups.items()}
-    return Tensors(**named, tied=model.duplicates)
+def transformed(job: Job, index: int) -> dict[str, str]:
+    """The parameters of a block that smoothing or a rotation changes: their names within it, and in the files."""
+    model, block = job.model, job.model.skeleton.get_submodule(job.model.blocks[index])
+    keys = {name: model.stored_as.get(f"{model.blocks[index]}.{name}", "") for name, _ in block.named_parameters()}
+    names = [name for name, key in keys.items() if isinstance(model.store.get(key), Changed)]
+    for site in (site for site in job.sites[index] if job.recipe.smooth and site.source):
+        names += [name for name, _ in block.get_submodule(site.source).named_parameters(site.source)]
+        names += [f"{reader}.weight" for reader in site.gates + site.readers]
+    return {name: keys[name] for name in names}
 
 
 def _refuse_quantized(source: Source) -> None:
@@ -160,18 +178,12 @@ def _check_tokens(model: Model, samples: Samples) -> None:
         )
 
 
-def _owners(model: Model) -> dict[str, str]:
-    """For each tensor that the model loads, a parameter that it goes into."""
-    owners = {key: name for name, key in model.stored_as.items()}
-    return owners | {key: name for name, conversion in model.converted.items() for key in conversion.sources}
-
-
-def _shards(model: Model, recipe: Recipe, quantized: dict[str, Layer], contents: list[list[str]]) -> list[Shard]:
+def _shards(model: Model, quantized: dict[str, Layer], contents: list[list[str]]) -> list[Shard]:
     def nbytes(key: str) -> int:
         if key not in quantized:
             return model.store[key].nbytes
         n, k = quantized[key].shape
-        return n * (k + scheme_of(recipe).groups(k) * quantized[key].dtype.itemsize)
+        return n * (k + quantized[key].scheme.groups(k) * quantized[key].dtype.itemsize)
 
     placed = {key for keys in contents for key in keys} | model.duplicates.keys()
     # The embedding and head go first: they are quick, so a fault in them shows early.

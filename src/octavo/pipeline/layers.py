@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
@@ -11,9 +11,10 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from octavo.errors import OctavoError, some
-from octavo.models.families import ALWAYS_FLOAT, FUSED
+from octavo.models.families import ALWAYS_FLOAT, fused_group, is_routed
 from octavo.models.model import Model, linear_shape
-from octavo.recipe import Recipe
+from octavo.recipe import Recipe, scheme_of
+from octavo.scheme import Scheme
 
 ENGINE_GROUPS = 32, 64, 128
 
@@ -25,11 +26,16 @@ class Layer:
     shape: tuple[int, int]  # N, K
     dtype: torch.dtype
     transposed: bool  # stored as [K, N], as GPT-2's are
+    scheme: Scheme
+
+    @property
+    def key(self) -> str:
+        return f"{self.stored}.weight"
 
 
 def choose(model: Model, recipe: Recipe) -> tuple[list[Layer], list[str]]:
     """The layers to quantize, and notes for the user."""
-    layers = _candidates(model)
+    layers = _candidates(model, scheme_of(recipe))
     if not layers:
         raise OctavoError(
             f"The blocks of {model.source.name} have no plain linear layer to quantize. Use another model."
@@ -37,8 +43,8 @@ def choose(model: Model, recipe: Recipe) -> tuple[list[Layer], list[str]]:
     ignored: set[str] = set()
     for pattern in recipe.ignore:
         ignored |= _matching(model, pattern)
-    groups = {_fused_group(name) for name in ignored & layers.keys()}
-    partners = [name for name in layers if name not in ignored and _fused_group(name) in groups]
+    groups = {fused_group(name) for name in ignored & layers.keys()}
+    partners = [name for name in layers if name not in ignored and fused_group(name) in groups]
     notes = (
         [f"Also left in float, because engines fuse them with an ignored layer: {some(partners)}."] if partners else []
     )
@@ -46,6 +52,8 @@ def choose(model: Model, recipe: Recipe) -> tuple[list[Layer], list[str]]:
     chosen = [layer for name, layer in layers.items() if name not in ignored]
     if not chosen:
         raise OctavoError("--ignore leaves no layer to quantize. Narrow its patterns.")
+    if recipe.static and not all(layer.scheme.static for layer in chosen):
+        notes.append("The routed experts keep a scale for each token, because vLLM has no static kernel for them.")
     if recipe.group_size:
         _check_groups(chosen, recipe.group_size)
         if recipe.group_size not in ENGINE_GROUPS:
@@ -53,7 +61,7 @@ def choose(model: Model, recipe: Recipe) -> tuple[list[Layer], list[str]]:
     return chosen, notes
 
 
-def _candidates(model: Model) -> dict[str, Layer]:
+def _candidates(model: Model, scheme: Scheme) -> dict[str, Layer]:
     uses = Counter(model.stored_as.values())
     found = {}
     for block in model.blocks:
@@ -62,7 +70,8 @@ def _candidates(model: Model) -> dict[str, Layer]:
             # A weight that is tied, or that transformers rearranges on loading, could not be read back with scales.
             if shape and key.endswith(".weight") and uses[key] == 1 and not ALWAYS_FLOAT.intersection(name.split(".")):
                 stored = key.removesuffix(".weight")
-                found[name] = Layer(name, stored, shape, model.store[key].dtype, isinstance(module, Conv1D))
+                own = replace(scheme, static=False) if is_routed(name) else scheme
+                found[name] = Layer(name, stored, shape, model.store[key].dtype, isinstance(module, Conv1D), own)
     return found
 
 
@@ -85,14 +94,6 @@ def _matching(model: Model, pattern: str) -> set[str]:
             "matched from the start of the name."
         )
     return found
-
-
-def _fused_group(name: str) -> str:
-    """A name that layers share if engines make one layer of them. All the routed experts of a block are one."""
-    if experts := re.match(r".*experts(?=\.\d+\.)", name):
-        return experts[0]
-    parent, _, leaf = name.rpartition(".")
-    return next((f"{parent}.{min(group)}" for group in FUSED if leaf in group), name)
 
 
 def _check_groups(layers: list[Layer], size: int) -> None:

@@ -1,15 +1,17 @@
 """Telling other programs which layers stay float, and telling the user which programs can load the result."""
 
 import re
+from collections import Counter
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from octavo.models import architecture, names
 from octavo.models.experts import Experts
+from octavo.models.families import fused_group, is_routed
 from octavo.models.model import Model
 from octavo.pipeline.layers import Layer
-from octavo.recipe import Recipe
+from octavo.scheme import Scheme
 
 _PREFIXES = r"((model|language_model|bert|roberta)\.)*"
 
@@ -48,15 +50,33 @@ def ignore_list(model: Model, chosen: list[Layer]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
+def targets(model: Model, chosen: list[Layer]) -> dict[Scheme, list[str]]:
+    """Each scheme's layers. The commonest takes every linear layer that no other names."""
+    usual = Counter(layer.scheme for layer in chosen).most_common(1)[0][0]
+    found = {usual: ["Linear"]}
+    for layer in (layer for layer in chosen if layer.scheme != usual):
+        names = [layer.module, layer.stored]
+        if is_routed(layer.module):
+            names = [rf"re:{_PREFIXES}{_without_prefix(fused_group(name))}\..*" for name in names]
+        elif model.kind != "generator" or model.language:
+            names.append(_under_any_prefix(layer.module))
+        found.setdefault(layer.scheme, []).extend(names)
+    return {scheme: list(dict.fromkeys(names)) for scheme, names in found.items()}
+
+
+def _without_prefix(name: str) -> str:
+    return re.escape(re.sub(f"^{_PREFIXES}", "", name))
+
+
 def _under_any_prefix(name: str) -> str:
-    rest = re.escape(re.sub(f"^{_PREFIXES}", "", name))
+    rest = _without_prefix(name)
     # vLLM files BERT's query, key and value under attention.output. Were they missed, it would load them as int8
     # without scales, and without a word.
     rest = re.sub(r"attention\\\.self\\\.(\w+)$", r"attention\\.(self|output)\\.(\1|qkv_proj)", rest)
     return f"re:{_PREFIXES}{rest}$"
 
 
-def transformers_fault(model: Model, chosen: list[Layer], recipe: Recipe) -> str | None:
+def transformers_fault(model: Model, chosen: list[Layer]) -> str | None:
     """Why plain transformers cannot load the result, if it cannot."""
     if any(layer.transposed for layer in chosen):
         return "it cannot apply scales to Conv1D layers, and only warns"
@@ -66,7 +86,8 @@ def transformers_fault(model: Model, chosen: list[Layer], recipe: Recipe) -> str
     first = model.stored_as[f"{stacks[0]}.0.down_proj.weight"]
     if not names.joins(model.skeleton, first):
         return "it cannot read this family's experts one by one, so it fills them at random and only warns"
-    quantized = {layer.module for layer in chosen}
-    if recipe.scheme == "w8a8" or (recipe.scheme == "w8a16" and any(f"{s}.0.up_proj" not in quantized for s in stacks)):
-        return "it reads experts only with --scheme fp8, or with all of them in --scheme w8a16"
+    schemes = {layer.module: layer.scheme.name for layer in chosen}
+    experts, everywhere = {schemes.get(f"{stack}.0.up_proj") for stack in stacks}, set(schemes.values())
+    if everywhere != {"fp8"} and not everywhere == experts == {"w8a16"}:
+        return "it reads experts only where every layer is fp8, or where all of them are w8a16"
     return None

@@ -1,19 +1,22 @@
 """The files that turn shards into a checkpoint: config, index, side files, manifest and card."""
 
 import shutil
+from copy import deepcopy
 from importlib.metadata import version
 from pathlib import Path
 
 from octavo import manifest
+from octavo.errors import some
 from octavo.files import sha256, write_json
 from octavo.formats import compressed_tensors
-from octavo.manifest import MANIFEST, Experts, Manifest, Verification
+from octavo.manifest import MANIFEST, Budget, Experts, Manifest, Rounding, Tensors, Verification
 from octavo.measure import card
+from octavo.methods.observe import MIN_TOKENS
 from octavo.models.source import side_files
-from octavo.models.store import list_file
-from octavo.pipeline.job import Job, account
-from octavo.pipeline.loaders import float_layers, ignore_list
-from octavo.recipe import scheme_of
+from octavo.models.store import Changed, list_file
+from octavo.pipeline.job import Job, transformed
+from octavo.pipeline.loaders import float_layers, ignore_list, targets, transformers_fault
+from octavo.pipeline.parts import Report
 
 
 def copies(job: Job) -> dict[str, Path]:
@@ -36,8 +39,54 @@ def make_loadable(job: Job, folder: Path) -> None:
         }
         write_json(folder / "model.safetensors.index.json", index)
     # Edited as JSON: transformers 5 would rename keys such as rope_theta, which version 4 then misses in silence.
-    added = compressed_tensors.config(scheme_of(job.recipe), ignore_list(job.model, list(job.layers.values())))
-    write_json(folder / "config.json", {**job.model.source.config, "quantization_config": added})
+    config, chosen = deepcopy(job.model.source.config), list(job.layers.values())
+    config["quantization_config"] = compressed_tensors.config(
+        targets(job.model, chosen), ignore_list(job.model, chosen), cache=job.recipe.kv_cache != "none"
+    )
+    if job.r1 and job.model.skeleton.config.tie_word_embeddings:
+        for part in config, config.get("text_config", {}):
+            part["tie_word_embeddings"] = False
+    write_json(folder / "config.json", config)
+
+
+def loader_notes(job: Job) -> list[str]:
+    fault = transformers_fault(job.model, list(job.layers.values()))
+    return [f"Do not load this checkpoint with transformers: {fault}. Use vLLM or octavo.load."] if fault else []
+
+
+def _account(job: Job) -> Tensors:
+    """What became of each tensor of the source."""
+    model = job.model
+    changed = [key for index in range(len(model.blocks)) for key in transformed(job, index).values()]
+    changed += [key for key, stored in model.store.items() if isinstance(stored, Changed)]
+    listed = {*changed, *job.layers, *model.duplicates}
+    groups = {
+        "quantized": list(job.layers),
+        "rescaled": [key for key in changed if key not in job.layers],
+        "copied": [key for key in model.store if key not in listed],
+    }
+    # Under the source's names, where all the experts of a stack have one.
+    named = {fate: list(dict.fromkeys(model.store[key].name for key in keys)) for fate, keys in groups.items()}
+    # Untying writes the second side of a tie anew.
+    named["rescaled"] += [key for key in job.original.duplicates if key not in model.duplicates]
+    return Tensors(**named, tied=model.duplicates)
+
+
+def _experts(reports: list[Report]) -> Experts | None:
+    counts = [count for report in reports for count in report.expert_tokens]
+    few = sum(count < MIN_TOKENS for count in counts)
+    return Experts(total=len(counts), few_tokens=few, no_tokens=counts.count(0)) if counts else None
+
+
+def _rounding(job: Job, reports: list[Report]) -> tuple[Rounding | None, list[str]]:
+    if job.recipe.method == "rtn":
+        return None, []
+    damped, nearest = ([name for report in reports for name in getattr(report, key)] for key in ("damped", "nearest"))
+    losses = {block: report.losses for block, report in zip(job.model.blocks, reports, strict=True) if report.losses}
+    notes = [f"These layers needed more damping than usual: {some(damped)}."] if damped else []
+    if nearest:
+        notes.append(f"GPTQ could not factor the Hessian of these layers, so it rounded to nearest: {some(nearest)}.")
+    return Rounding(damped=damped, nearest=nearest, losses=losses), notes
 
 
 def describe(
@@ -45,7 +94,8 @@ def describe(
     folder: Path,
     hashes: dict[str, str],
     verification: Verification | None,
-    experts: Experts | None,
+    reports: list[Report],
+    budget: Budget | None,
     seconds: dict[str, float],
 ) -> Manifest:
     """Write the manifest and the card. `hashes` are those already known."""
@@ -54,6 +104,8 @@ def describe(
     used = {*weights, *copies(job).values(), source.folder / "config.json"}
     floats = float_layers(model, list(job.layers.values()))
     paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+    rounding, rounding_notes = _rounding(job, reports)
+    warnings = loader_notes(job)
     record = Manifest(
         source=manifest.Source(
             name=source.name,
@@ -65,10 +117,11 @@ def describe(
         ),
         recipe=job.recipe,
         calibration=job.calibration.sources if job.calibration else [],
-        layers={layer.stored: str(scheme_of(job.recipe)) for layer in job.layers.values()}
-        | dict.fromkeys(floats, "float"),
-        experts=experts,
-        tensors=account(job),
+        layers={layer.stored: str(layer.scheme) for layer in job.layers.values()} | dict.fromkeys(floats, "float"),
+        experts=_experts(reports),
+        rounding=rounding,
+        budget=budget,
+        tensors=_account(job),
         weights_bytes=sum((folder / shard.file).stat().st_size for shard in job.shards),
         files={
             name: manifest.File(bytes=path.stat().st_size, sha256=hashes.get(name) or sha256(path))
@@ -76,8 +129,8 @@ def describe(
         },
         files_left_out=[n for n in source.listed if source.folder / n not in used and not n.endswith(".index.json")],
         verification=verification,
-        loaders=job.loaders,
-        notes=job.notes,
+        loaders=["octavo", "vllm", *([] if warnings else ["transformers"])],
+        notes=job.notes + rounding_notes + warnings,
         seconds={stage: round(taken, 2) for stage, taken in seconds.items()},
         versions={name: version(name) for name in ("octavo", "torch", "transformers", "safetensors")},
     )

@@ -3,93 +3,133 @@
 import hashlib
 import math
 import os
-import time
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from octavo import progress
+import torch
+
+from octavo import progress, recipe_file
 from octavo.errors import OctavoError, VerdictError, explain
 from octavo.kernels import cpu
-from octavo.manifest import Manifest, Verification
-from octavo.measure import divergence
-from octavo.measure.verify import Trial, cost, failure, verify_checkpoint
+from octavo.manifest import Budget, Manifest, Verification
+from octavo.measure import divergence, verify
 from octavo.models.source import locate
-from octavo.pipeline import blocks, output
-from octavo.pipeline.job import Job, Shard, prepare
+from octavo.pipeline import blocks, budget, forecast, needs, output, parts, shards
+from octavo.pipeline.job import Job, download, prepare
 from octavo.pipeline.workspace import Workspace, check_output, workspace
-from octavo.progress import Step, log
+from octavo.progress import Clock, Step, log
 from octavo.recipe import Recipe
 from octavo.runtime.load import open_checkpoint
-from octavo.texts import tokens
+from octavo.texts import sources
 
 
 def quantize(
     model: str | os.PathLike[str],
     out: str | os.PathLike[str],
-    recipe: Recipe | None = None,
+    recipe: Recipe | str | os.PathLike[str] | None = None,
     *,
-    verify: bool = True,
+    verify: bool | None = None,
     overwrite: bool = False,
+    dry_run: bool | None = None,
 ) -> dict[str, Any]:
     """Quantize `model`, a folder or Hub id, into the folder `out`. Returns the contents of its `octavo.json`.
 
+    `recipe` is a `Recipe` or a recipe's file. The result is verified unless `verify` or that file says not to.
+    With `dry_run`, nothing is written, and the forecast is returned.
     Raises `OctavoError` for bad input, and for a result that fails verification. `out` appears only on success.
     """
-    recipe = Recipe() if recipe is None else recipe
-    if not isinstance(recipe, Recipe):
-        raise OctavoError(
-            f"The recipe is a {type(recipe).__name__}. Give an octavo.Recipe, such as Recipe(scheme='fp8')."
-        )
-    cpu.chosen()
     try:
-        texts = [path for path, _ in tokens.sources(recipe)] if recipe.calib else []
-        source = locate(model)
-        target = check_output(
-            out, overwrite, source.folder, [*texts, *(source.folder / name for name in source.listed)]
-        )
-        job = prepare(source, recipe, verify)
-        for note in job.notes:
-            log.warning("%s", note)
-        with workspace(target, _identity(job)) as work:
-            try:
-                record = _run(job, work)
-                work.publish(overwrite)
-            finally:
-                work.keep_only(shard.file for shard in job.shards)
+        settings = recipe_file.read(recipe) if isinstance(recipe, str | os.PathLike) else {}
+        if not isinstance(recipe, Recipe | str | os.PathLike | None):
+            raise OctavoError(
+                f"The recipe is a {type(recipe).__name__}. Give a path, or an octavo.Recipe(scheme='fp8')."
+            )
+        recipe = recipe if isinstance(recipe, Recipe) else recipe_file.recipe_of(settings)
+        verify = settings.get("verify", True) if verify is None else verify
+        dry_run = settings.get("dry_run", False) if dry_run is None else dry_run
+        with torch.no_grad():
+            return _quantize(model, out, recipe, verify, overwrite, dry_run)
     except OSError as error:
         raise explain(error) from None
+
+
+def _quantize(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    recipe: Recipe,
+    verified: bool,
+    overwrite: bool,
+    dry_run: bool,
+) -> dict[str, Any]:
+    cpu.chosen()
+    clock = Clock()
+    with clock("prepare"):
+        texts = [path for text in sources.mix(recipe) for path in text.files] if recipe.calib else []
+        source = locate(model)
+        inputs = [*texts, *(source.folder / name for name in source.listed)]
+        target = check_output(out, overwrite or dry_run, source.folder, inputs)
+        job = prepare(source, recipe, verified, forecast.headers if dry_run else download)
+    notes = job.notes + output.loader_notes(job) + needs.memory_notes(job)
+    for note in notes:
+        log.warning("%s", note)
+    if dry_run:
+        return {**forecast.forecast(job, target, clock), "notes": notes}
+    with workspace(target, _identity(job)) as work:
+        try:
+            record = _run(job, work, clock)
+            work.publish(overwrite)
+        finally:
+            work.keep_only(shard.file for shard in job.shards)
+    for note in (note for note in record.notes if note not in notes):
+        log.warning("%s", note)
     return record.model_dump(mode="json")
 
 
-def _run(job: Job, work: Workspace) -> Manifest:
-    work.keep_only(shard.file for shard in job.shards)
-    shards = blocks.remaining(job, work)
-    if len(shards) < len(job.shards):
-        log.info(
-            "Continuing from %s: %d of %d shards are done.", work.root, len(job.shards) - len(shards), len(job.shards)
-        )
-    work.require_space(_space(job, shards))
+def _run(job: Job, work: Workspace, clock: Clock) -> Manifest:
+    settled = Budget.model_validate_json(work.budget.read_bytes()) if work.budget.exists() else None
+    settled = settled if settled and settled.limit == job.recipe.max_kl else None
+    unsettled = job.budget is not None and settled is None
+    # Shards that were written for another budget go before the record of it does.
+    work.keep_only(shard.file for shard in job.shards if not unsettled)
+    if unsettled:
+        work.budget.unlink(missing_ok=True)
+    indices, unwritten = blocks.remaining(job, work), shards.remaining(job, work)
+    count = len(job.model.blocks)
+    if done := count - (len(indices) if job.staged else sum(len(shard.blocks) for shard in unwritten)):
+        log.info("Continuing from %s: %d of %d blocks are done.", work.root, done, count)
+    work.require_space(needs.disk(job) - work.size())
 
-    total = sum(blocks.cost(job, index) for shard in shards for index in shard.blocks)
-    total += cost(job.model, job.trial) if job.trial else 0
+    total = sum(blocks.cost(job, index) for index in indices) + unsettled * budget.cost(job)
+    total += sum(shards.cost(job, index) for shard in unwritten for index in shard.blocks)
+    total += verify.cost(job.model, job.trial) if job.trial else 0
     with progress.bar(total) as step:
-        started = time.perf_counter()
-        hashes = blocks.write_shards(job, work, shards, step)
-        output.make_loadable(job, work.model)
-        seconds = {"quantize": time.perf_counter() - started}
+        # What belongs to no block goes first: it is quick, so a fault in it shows early.
+        early = [shard for shard in unwritten if not shard.blocks and job.staged]
+        hashes = shards.write_shards(job, work, early, step, clock) if early else {}
+        if indices:
+            blocks.quantize_blocks(job, work, indices, needs.room(job), step, clock)
+        if unsettled:
+            with clock("budget"):
+                settled = budget.settle(job, work, needs.room(job), step)
+                work.note(work.budget, settled)
+        job = budget.apply(job, settled.moved) if settled else job
+        hashes |= shards.write_shards(job, work, shards.remaining(job, work), step, clock)
+        with clock("write"):
+            output.make_loadable(job, work.model)
         verification = None
         if job.trial:
-            verification = _verify(job, job.trial, work.model, step)
-            seconds["verify"] = time.perf_counter() - started - seconds["quantize"]
+            with clock("verify"):
+                verification = _verify(job, job.trial, work.model, step)
         step("Writing the card", 0)
-        return output.describe(job, work.model, hashes, verification, blocks.expert_report(job, work), seconds)
+        reports = parts.reports(work, count)
+        return output.describe(job, work.model, hashes, verification, reports, settled, clock.seconds)
 
 
-def _verify(job: Job, trial: Trial, folder: Path, step: Step) -> Verification:
+def _verify(job: Job, trial: verify.Trial, folder: Path, step: Step) -> Verification:
     written = open_checkpoint(locate(folder), job.model.kind)
-    result = verify_checkpoint(job.model, written, trial, step)
-    found = failure(result)
+    result = verify.verify_checkpoint(job.original, written, trial, step)
+    found = verify.failure(result)
     if found is None:
         return result
 
@@ -97,30 +137,32 @@ def _verify(job: Job, trial: Trial, folder: Path, step: Step) -> Verification:
     errors = divergence.block_errors(job.model, written, trial.samples.tokens)
     worst = max(errors, key=errors.__getitem__)
     harm = f"off by {errors[worst]:.1%}" if math.isfinite(errors[worst]) else "not finite"
-    gentler = "" if job.recipe.scheme == "w8a16" else "--scheme w8a16 or "
     raise VerdictError(
-        f"Verification failed: {found}. The worst block is {worst}, whose output is {harm}. Try {gentler}--ignore "
-        f"{worst}, or add --no-verify to finish the checkpoint as it is."
+        f"Verification failed: {found}. The worst block is {worst}, whose output is {harm}. "
+        f"{_remedy(job.recipe, worst)}, or add --no-verify to finish the checkpoint as it is."
     )
+
+
+def _remedy(recipe: Recipe, worst: str) -> str:
+    if recipe.max_kl:
+        return "The budget held on the text that the search stopped on, but not on this one. Choose another --max-kl"
+    if recipe.static:
+        budgeted = " or keep it for the layers that bear it with --max-kl" if recipe.kind == "generator" else ""
+        return f"One scale for all tokens suits few small models. Drop --static for the dynamic scheme{budgeted}"
+    options = [] if recipe.scheme == "w8a16" else ["--scheme w8a16"]
+    options += [] if recipe.kv_cache == "none" else ["--kv-cache none"]
+    return f"Try {' or '.join([*options, f'--ignore {worst}'])}"
 
 
 def _identity(job: Job) -> str:
-    """A digest of all that decides the shards, so that only the same job continues from them."""
+    """A digest of all that decides the blocks, so that only the same job continues from them."""
     weights = sorted({stored.file for stored in job.model.store.values()})
     parts = (
-        version("octavo"),
+        [version(name) for name in ("octavo", "torch", "transformers")],
         job.model.source.config,
         [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in weights],
-        job.recipe.model_dump(),
-        job.calibration and job.calibration.tokens,
+        job.recipe.model_dump(exclude={"max_memory", "max_kl"}),
+        [samples and (samples.tokens, samples.types) for samples in (job.calibration, *(job.budget or ()))],
         job.shards,
     )
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
-
-
-def _space(job: Job, shards: list[Shard]) -> int:
-    needed = sum(shard.nbytes for shard in shards) + sum(path.stat().st_size for path in output.copies(job).values())
-    if job.calibration and len(shards) > 1:
-        # Two sets of float32 activations are on disk while one replaces the other.
-        needed += 2 * 4 * job.calibration.count * job.model.skeleton.config.get_text_config().hidden_size
-    return needed

@@ -3,8 +3,10 @@
 OUT.partial/
     octavo-work.txt            which job this is
     model/                     becomes OUT, in one rename
-    activations-N.safetensors  the calibration samples as they enter block N
-    experts-N.json             how many tokens each expert of block N saw
+    activations-N.f32          the calibration samples as they enter block N
+    block-N.safetensors        what block N came to, until it is in a shard
+    block-N.json               its report, which marks it as done
+    budget.json                what --max-kl moved
     replaced/                  the earlier OUT, for the instant between two renames
 """
 
@@ -16,11 +18,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from pydantic import BaseModel
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from octavo.errors import OctavoError, summary
+from octavo.errors import OctavoError, SourceError, summary
 from octavo.files import size_text
 from octavo.progress import log
 
@@ -40,16 +43,25 @@ class Workspace:
     def model(self) -> Path:
         return self.root / "model"
 
+    @property
+    def budget(self) -> Path:
+        return self.root / "budget.json"
+
     def activations(self, block: int) -> Path:
-        return self.root / f"activations-{block}.safetensors"
+        return self.root / f"activations-{block}.f32"
 
-    def expert_tokens(self, block: int) -> Path:
-        return self.root / f"experts-{block}.json"
+    def part(self, block: int) -> Path:
+        return self.root / f"block-{block}.safetensors"
 
-    def drop_activations(self, but: int) -> None:
-        for path in self.root.glob("activations-*"):
-            if path != self.activations(but):
-                path.unlink()
+    def report(self, block: int) -> Path:
+        return self.root / f"block-{block}.json"
+
+    def note(self, path: Path, record: BaseModel) -> None:
+        """Write a JSON file whole or not at all."""
+        draft = self.root / "draft.json"
+        draft.write_text(record.model_dump_json(), encoding="utf-8")
+        sync(draft)
+        draft.replace(path)
 
     def save(self, path: Path, tensors: Mapping[str, Tensor]) -> None:
         """Write a safetensors file whole or not at all."""
@@ -60,8 +72,11 @@ class Workspace:
             raise OSError(summary(error)) from None
         # safetensors lets only the owner read its files, which locks out a server that runs as another user.
         shutil.copymode(self.root / _JOB, draft)
-        _sync(draft)
+        sync(draft)
         draft.replace(path)
+
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.root.rglob("*") if path.is_file())
 
     def require_space(self, needed: int) -> None:
         free = shutil.disk_usage(self.root).free
@@ -77,7 +92,7 @@ class Workspace:
 
     def publish(self, overwrite: bool) -> None:
         for path in self.model.rglob("*"):
-            _sync(path)
+            sync(path)
         _require_vacant(self.out, overwrite)
         if self.out.exists():
             self.out.rename(self.root / "replaced")
@@ -110,7 +125,7 @@ def _require_vacant(out: Path, overwrite: bool) -> None:
 
 @contextmanager
 def workspace(out: Path, job: str) -> Iterator[Workspace]:
-    """Hold the work folder, with what an earlier run of the same `job` wrote. It stays only while it has shards."""
+    """Hold the work folder, with what an earlier run of the same `job` wrote. It stays only if that is of use."""
     work = Workspace(out)
     ours = (work.root / _JOB).exists() or (work.root / _LOCK).exists()
     if work.root.exists() and not ours and (not work.root.is_dir() or any(work.root.iterdir())):
@@ -127,9 +142,13 @@ def workspace(out: Path, job: str) -> Iterator[Workspace]:
         _restore(work)
         _begin(work, job)
         yield work
+    except SourceError:
+        _empty(work.root, {_LOCK})
+        raise
     finally:
         _restore(work)
-        if any(work.model.glob("*.safetensors")):
+        # The model's folder is gone once it is published.
+        if work.model.exists() and (any(work.model.glob("*.safetensors")) or work.report(0).exists()):
             log.info("The work so far is kept in %s; the same command continues from it.", work.root)
         else:
             shutil.rmtree(work.root)
@@ -163,7 +182,7 @@ def _empty(folder: Path, keep: set[str]) -> None:
             path.unlink()
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     """Without this, a power cut can leave a renamed file empty."""
     descriptor = os.open(path, os.O_RDONLY)
     try:

@@ -13,7 +13,7 @@ from octavo.models import architecture
 from octavo.models.source import locate
 from octavo.progress import log
 from octavo.runtime.load import assemble, open_checkpoint
-from octavo.texts.tokens import encode_chat
+from octavo.texts.encoding import encode_chat
 
 
 def answer(checkpoint: str, prompt: str, max_tokens: int, emit: Callable[[str], None]) -> dict[str, Any]:

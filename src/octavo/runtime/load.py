@@ -1,6 +1,7 @@
 """Opening a quantized checkpoint: block by block for measuring, or whole for use."""
 
 import os
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn, cast
 
@@ -14,12 +15,13 @@ from octavo.files import read_json
 from octavo.formats import compressed_tensors
 from octavo.kernels import cpu
 from octavo.models import kinds
+from octavo.models.cache import attention_layers
 from octavo.models.fill import embed, fill
 from octavo.models.model import Model, Substitute, linear_shape, open_model
 from octavo.models.source import Source, fetch, locate
 from octavo.models.store import Store, open_store
 from octavo.recipe import Kind
-from octavo.runtime.modules import Head, QuantizedLinear
+from octavo.runtime.modules import Head, QuantizedLinear, with_fp8_cache
 from octavo.scheme import Scheme
 
 
@@ -43,7 +45,14 @@ def open_checkpoint(source: Source, kind: Kind | None = None) -> Model:
     store = open_store(source.folder)
     layers = compressed_tensors.layers(source.config, store)
     substitutes: dict[str, Substitute] = {name: partial(_layer, store, name, scheme) for name, scheme in layers.items()}
-    return open_model(source, store, kind or kinds.detect(source) or "generator", substitutes)
+    model = open_model(source, store, kind or kinds.detect(source) or "generator", substitutes)
+    if not compressed_tensors.has_cache(source.config):
+        return model
+    caches = {
+        name: partial(with_fp8_cache, compressed_tensors.read_cache(store, stored))
+        for name, stored in attention_layers(model).items()
+    }
+    return replace(model, substitutes=model.substitutes | caches)
 
 
 def _layer(store: Store, name: str, scheme: Scheme, original: nn.Module) -> nn.Module:

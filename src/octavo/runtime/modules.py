@@ -3,7 +3,9 @@
 from torch import Tensor, nn
 
 from octavo.kernels import cpu
-from octavo.weight import QuantizedWeight
+from octavo.models import cache
+from octavo.scheme import Scheme
+from octavo.weight import QuantizedWeight, to_codes
 
 
 class QuantizedLinear(nn.Module):
@@ -43,3 +45,14 @@ class Head(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         logits = cpu.float_linear(x, self.weight)
         return logits if self.bias is None else logits + self.bias
+
+
+def with_fp8_cache(scales: Tensor, attention: nn.Module) -> nn.Module:
+    """Round keys and values as an FP8 cache does. They stay floats, so this shows the loss and saves no memory."""
+    k_scale, v_scale = scales.float().tolist()
+
+    def rounded(states: Tensor, scale: float) -> Tensor:
+        return to_codes(states / scale, Scheme("fp8")).to(states.dtype) * scale
+
+    cache.tap(attention, lambda keys, values: (rounded(keys, k_scale), rounded(values, v_scale)))
+    return attention

@@ -1,0 +1,74 @@
+"""Prints, as JSON, the KL divergence of checkpoints from their original on several kinds of text.
+
+transformers and compressed-tensors do the scoring, in float32, with activations really rounded; for experts, which
+they cannot run in 8 bits, Octavo's kernels do. Each JSON Lines file gives 8 samples of 512 tokens. For WikiText-2's
+test articles, one to a line, that is the standard score.
+"""
+
+import inspect
+import json
+from importlib import import_module
+from pathlib import Path
+
+import common
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
+
+import octavo
+
+SAMPLES = 8
+MODULES = "bisect", "calendar", "difflib", "fractions", "heapq", "json.decoder", "queue", "statistics"
+
+
+def text_of(record: dict) -> str:
+    if "text" in record:
+        return record["text"]
+    choices = (f"{letter}. {choice}" for letter, choice in zip("ABCD", record["choices"], strict=True))
+    return "\n".join([record["question"], *choices, f"Answer: {'ABCD'[record['answer']]}"])
+
+
+def windows(name: str, tokenizer: PreTrainedTokenizerBase) -> list[list[int]]:
+    """Each sample starts at a record; records that are too short are joined by those that follow."""
+    if name == "Python":
+        sources = (inspect.getsource(import_module(module)) for module in MODULES)
+        return [tokenizer.encode(source, verbose=False)[-common.LENGTH :] for source in sources]
+    found: list[list[int]] = []
+    ids: list[int] = []
+    for line in Path(name).read_text(encoding="utf-8").splitlines():
+        ids += tokenizer.encode(text_of(json.loads(line)) + "\n\n", verbose=False)
+        if len(ids) >= common.LENGTH:
+            found, ids = [*found, ids[: common.LENGTH]], []
+        if len(found) == SAMPLES:
+            break
+    return found
+
+
+def predictions(model: torch.nn.Module, samples: list[list[int]]) -> torch.Tensor:
+    return torch.cat([model(torch.tensor([ids])).logits[0].log_softmax(1) for ids in samples])
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = common.parser(__doc__)
+    parser.add_argument("model")
+    parser.add_argument("checkpoints", nargs="+")
+    parser.add_argument("--texts", nargs="+", required=True, help="JSON Lines files, or Python for its own library")
+    args = parser.parse_args()
+
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    original = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    texts = [windows(name, tokenizer) for name in args.texts]
+    expected = [predictions(original, samples) for samples in texts]
+    sparse = hasattr(original.config, "num_experts_per_tok")
+    del original
+    for checkpoint in args.checkpoints:
+        model = octavo.load(checkpoint) if sparse else AutoModelForCausalLM.from_pretrained(checkpoint, dtype="float32")
+        scores = [
+            float(torch.nn.functional.kl_div(predictions(model, samples), p, reduction="batchmean", log_target=True))
+            for samples, p in zip(texts, expected, strict=True)
+        ]
+        print(json.dumps(scores), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,23 @@
+"""Refusing a model whose weights or activations are not finite."""
+
+from torch import Tensor
+
+from octavo.errors import SourceError
+from octavo.models.store import Stored
+
+
+def require_finite(stored: Stored, value: Tensor) -> Tensor:
+    """`value` is the stored tensor, or comes from it."""
+    # Old checkpoints store attention masks that hold -inf, and that no model reads.
+    if not is_finite(value) and not stored.name.endswith("masked_bias"):
+        raise SourceError(
+            f"{stored.name} in {stored.file} holds NaN or infinite values. Download the model again, or go back to a "
+            "checkpoint from before its training diverged."
+        )
+    return value
+
+
+def is_finite(value: Tensor) -> bool:
+    # The extremes carry any NaN, and need no mask the size of the tensor.
+    checked = value.is_floating_point() and value.numel() and value.dtype.itemsize > 1
+    return not checked or all(bound.isfinite() for bound in value.aminmax())
