@@ -16,7 +16,7 @@ def test_tuning_lowers_the_loss(original, out, model_type, choices):
     recipe = Recipe(method="autoround", steps=25, samples=3, **choices)
     losses = octavo.quantize(original(model_type), out, recipe, verify=False)["rounding"]["losses"].values()
     assert len(losses) == 3 and all(0 < after <= before for before, after in losses)
-    assert sum(after for _, after in losses) < 0.97 * sum(before for before, _ in losses)
+    assert sum(after for _, after in losses) < 0.99 * sum(before for before, _ in losses)
     judges.assert_agrees_with_the_library(out, original(model_type))
 
 

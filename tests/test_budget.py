@@ -76,7 +76,7 @@ def test_the_budget_holds_and_the_mix_loads(original, quantized, out, model_type
     inside = {name: fate for name, fate in record["layers"].items() if "_proj" in name and "vis" not in name}
     assert {fate for name, fate in inside.items() if "in_proj_" not in name} == fates
     for name, fate in inside.items():
-        assert fate == inside[name.replace("k_proj", "q_proj").replace("v_proj", "q_proj")] or "qkv" in name
+        assert fate == inside[name.replace(".k_proj", ".q_proj").replace(".v_proj", ".q_proj")]
     if "transformers" in record["loaders"]:
         judges.assert_agrees_with_transformers(out, original(model_type))
     else:

@@ -13,6 +13,7 @@ import octavo
 from octavo import OctavoError, Recipe
 from octavo.formats import compressed_tensors
 from octavo.texts import ranking
+from octavo.texts.encoding import QWEN_QUERY, Encoder
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 TOKENIZER = tiny.tokenizer()
@@ -51,7 +52,8 @@ def test_an_embedder_is_verified_by_cosine(tmp_path, out, settings, pool):
         assert (out / name).read_bytes() == (source / name).read_bytes()
     assert "layers.0.mlp.up_proj.weight_packed" in tiny.tensors(out)
 
-    samples = [torch.tensor([ids]) for ids in ranking.sentences(TOKENIZER, 512).tokens]
+    encoder = Encoder(TOKENIZER, 512, "apart", {"query": QWEN_QUERY})
+    samples = [torch.tensor([ids]) for ids in ranking.sentences(encoder).tokens]
     models = tiny.pretrained(source, AutoModel), tiny.pretrained(out, AutoModel), octavo.load(out)
     before, after, ours = (torch.stack([pool(tiny.logits(model, ids)) for ids in samples]) for model in models)
     expected = 1 - float(torch.cosine_similarity(before, after).mean())
@@ -77,9 +79,9 @@ def test_a_reranker_is_verified_by_rank_agreement(tmp_path, out, model_type):
     assert record["recipe"]["kind"] == "reranker" and record["verification"]["kl"] is None
 
     yes, no = TOKENIZER.convert_tokens_to_ids(["y", "n"])
-    scores = []
+    scores, pairs = [], ranking.pairs(Encoder(TOKENIZER, 512, "verdict" if prompted else "segments")).tokens
     for model in tiny.pretrained(source), tiny.pretrained(out), octavo.load(out):
-        found = [tiny.logits(model, torch.tensor([ids])) for ids in ranking.pairs(TOKENIZER, 1024, prompted).tokens]
+        found = [tiny.logits(model, torch.tensor([ids])) for ids in pairs]
         scores.append(torch.stack([logits[-1, yes] - logits[-1, no] if prompted else logits[0] for logits in found]))
     assert record["verification"]["rank_agreement"] == pytest.approx(agreement(*scores[:2]), abs=0.02)
     torch.testing.assert_close(scores[2], scores[1], atol=1e-3, rtol=0)

@@ -218,7 +218,7 @@ def logits(model, ids=None):
 
 
 def error(actual, expected):
-    return float((actual - expected).norm() / expected.norm())
+    return float(((actual - expected).norm() / expected.norm()).detach())
 
 
 def typical_error(actual, expected):
