@@ -91,7 +91,8 @@ def test_an_unreachable_budget_gives_the_best_figure_and_keeps_the_work(cli, ori
     monkeypatch.setattr(blocks, "quantize_block", None)
     assert run(best * 0.9).exit_code == 1
     result = run(best * 3)
-    assert result.exit_code == 0 and "to float" in result.stdout and "stay in float" in (out / "README.md").read_text()
+    assert result.exit_code == 0, result.output
+    assert "to float" in result.stdout and "stay in float" in (out / "README.md").read_text()
 
 
 def test_the_budget_replaces_the_usual_gate(original, out, monkeypatch):

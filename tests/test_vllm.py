@@ -1,4 +1,4 @@
-"""Real vLLM runs our output. Its CPU build has no W8A16 kernel, so that scheme is not among these."""
+"""Real vLLM runs our output. Its CPU build has no W8A16 product, so `engines/plain_kernel.py` supplies one."""
 
 import json
 import shutil
@@ -31,6 +31,8 @@ def in_vllm(checkpoints, prompt, folder, **options):
         {"model": str(a), "prompt": prompt, "answer": str(b), "options": options}
         for a, b in zip(checkpoints, answers, strict=True)
     ]
+    for answer in answers:
+        answer.unlink(missing_ok=True)
     (folder / "requests.json").write_text(json.dumps(requests))
     command = [ROOT / ".venv-vllm/bin/python", ROOT / "tests/engines/run_vllm.py", folder / "requests.json"]
     subprocess.run([*without_network(), *command], check=True, timeout=300 + 200 * len(requests))
@@ -84,6 +86,29 @@ def test_dense_families_and_ignored_layers(tmp_path):
         source = tiny.save(tmp_path / f"source-{out.name}", model_type, **WIDE)
         octavo.quantize(source, out, octavo.Recipe(samples=4, **choices))
     assert_vllm_agrees(checkpoints, tmp_path)
+
+
+@pytest.mark.full
+def test_calibrated_recipes_and_mixes(tmp_path):
+    source = tiny.save(tmp_path / "source", **WIDE)
+    plain = octavo.quantize(source, tmp_path / "plain", octavo.Recipe(samples=4))["verification"]["kl"]
+    recipes = {
+        "rotated": {"rotate": "r1r2", "method": "gptq"},
+        "static": {"static": True},  # in FP8, the CPU build fails on any one activation scale with channel weights
+        "grouped": {"scheme": "w8a16", "group_size": 32, "method": "autoround", "steps": 5},
+        "two-schemes": {"max_kl": 0.6 * plain},
+        "some-float": {"max_kl": 0.15 * plain},
+        "cache": {"kv_cache": "fp8"},
+    }
+    fates = {}
+    for name, choices in recipes.items():
+        record = octavo.quantize(source, tmp_path / name, octavo.Recipe(samples=4, **choices), verify=False)
+        fates[name] = {fate for layer, fate in record["layers"].items() if "layers" in layer}
+    assert fates["two-schemes"] == {"w8a8", "w8a16"} and fates["some-float"] == {"w8a16", "float"}
+    # The CPU build has an FP8 cache only with AVX-512. It loads the scales either way.
+    cache = "fp8" if torch.backends.cpu.get_cpu_capability() == "AVX512" else "bfloat16"
+    assert_vllm_agrees([tmp_path / name for name in recipes if name != "cache"], tmp_path)
+    assert_vllm_agrees([tmp_path / "cache"], tmp_path, kv_cache_dtype=cache)
 
 
 @pytest.mark.full

@@ -60,6 +60,7 @@ def run(vllm, request):
 def main():
     os.environ.update(LOOPBACK_ONLY)
     raise_loopback()
+    import plain_kernel  # noqa: F401
     import vllm
 
     vllm.LLM  # noqa: B018  Importing takes longer than a run, so it is done once, before forking.

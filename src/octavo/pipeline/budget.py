@@ -29,9 +29,11 @@ from octavo.runtime.modules import QuantizedLinear, with_fp8_cache
 from octavo.scheme import Scheme
 
 FLOAT, GENTLE = "float", Scheme("w8a16")
-# The budget must hold on text that the search has not seen. This is two standard errors of the difference between
-# two texts of one size, in standard errors of one.
-MARGIN = 2 * math.sqrt(2)
+# The budget must hold on text that the search has not seen, which has the same mix of subjects. This many standard
+# errors of the mean over tokens are two of the difference between two texts, if neighbours make tokens count half.
+MARGIN = 4
+# Two texts also differ as wholes, however alike the tokens of each are.
+LEAST_MARGIN = 0.15
 
 
 def cost(job: Job) -> float:
@@ -65,9 +67,7 @@ def settle(job: Job, work: Workspace, room: int, step: Step) -> Budget:
         walker, visit = Walker(model), verify.visitor(model, "mix", verify.QUANTIZED_COST, stopping, step)
         by_token, _ = divergence.divergence(original, expected, walker, walker.features(stopping.tokens, visit), step)
         kl = float(by_token.mean().nan_to_num(math.inf, math.inf))
-        # Tokens of one sample are alike, so the spread is taken between samples.
-        deviations = torch.stack([part.sum() for part in (by_token - kl).split(list(map(len, stopping.tokens)))])
-        return kl, kl + MARGIN * float(deviations.std() * math.sqrt(len(deviations)) / len(by_token))
+        return kl, kl + max(LEAST_MARGIN * kl, MARGIN * float(by_token.std()) / math.sqrt(len(by_token)))
 
     ladder: tuple[tuple[str, str], ...] = ()
     if not measure(())[1] <= limit:
