@@ -18,7 +18,7 @@ test: .venv/installed-dev
 test-engines: .venv/installed-dev .venv-vllm/installed
 	$(BIN)/pytest -q -m "engines and not full"
 
-test-full: .venv/installed-dev .venv-vllm/installed
+test-full: .venv/installed-dev .venv-vllm/installed .venv-makers/installed $(if $(LLAMA_CPP),,.llama-cpp)
 	$(BIN)/pytest -q -m full
 
 lint: .venv/installed-dev
@@ -44,3 +44,15 @@ lint: .venv/installed-dev
 .venv-vllm/installed: tests/engines/install-vllm tests/engines/vllm-pins.txt
 	sh tests/engines/install-vllm "$(PYTHON)" .venv-vllm
 	touch $@
+
+# The other tools need an older transformers than Octavo's own tests use, and two releases of torchao cannot share a path.
+.venv-makers/installed:
+	$(PYTHON) -m venv .venv-makers
+	.venv-makers/bin/pip install -q "$(TORCH)"
+	.venv-makers/bin/pip install -q "$(TORCH)" llmcompressor==0.15.0 auto-round==0.16.1 msmodelslim==26.1.0
+	.venv-makers/bin/pip install -q --no-deps --target .venv-makers/old-torchao torchao==0.13.0
+	touch $@
+
+# Without micromamba, set LLAMA_CPP to a folder of llama.cpp's programs.
+.llama-cpp:
+	micromamba create -q -y -p ./$@ -c conda-forge "llama.cpp=*=cpu*"

@@ -56,6 +56,7 @@ struct RoundJob {
     const void* weights;
     Dtype dtype, scale_dtype;
     bool fp8;
+    bool narrow;  // the scale is the nearest to the largest weight over 127, as NPU tools have it
     bool search;  // for the scale with the least squared error, where otherwise the largest weight decides
     int8_t* codes;
     float* scales;

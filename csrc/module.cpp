@@ -100,14 +100,15 @@ void half_linear(const std::string& name, Array<const float, 2> x, Array<const u
 }
 
 void round_weight(const std::string& name, Array<const uint8_t, 2> bytes, unsigned dtype, unsigned scale_dtype, bool fp8,
-                  bool search, Array<int8_t, 2> codes, Array<float, 2> scales, int threads) {
+                  bool narrow, bool search, Array<int8_t, 2> codes, Array<float, 2> scales, int threads) {
     const Kernel& kernel = find_kernel(name);
     require(threads > 0 && dtype < 3 && scale_dtype < 3, "unknown dtype");
     require(bytes.size() == codes.size() * (Dtype(dtype) == Dtype::kFloat32 ? 4 : 2), "one code for each weight");
     require(scales.size() > 0 && codes.size() % scales.size() == 0, "the groups must divide the weight");
     const int64_t groups = scales.size(), size = codes.size() / groups;
     nb::gil_scoped_release unlocked;
-    run(kernel, {bytes.data(), Dtype(dtype), Dtype(scale_dtype), fp8, search, codes.data(), scales.data(), groups, size},
+    run(kernel, {bytes.data(), Dtype(dtype), Dtype(scale_dtype), fp8, narrow, search, codes.data(), scales.data(),
+                 groups, size},
         threads);
 }
 
@@ -155,7 +156,7 @@ NB_MODULE(_native, module) {
     define_linear<float>(module, "linear");
     define_linear<int64_t>(module, "sums");
     module.def("round_weight", round_weight, "kernel"_a, "weight"_a, "dtype"_a, "scale_dtype"_a, "fp8"_a,
-               "search"_a, "codes"_a.noconvert(), "scales"_a.noconvert(), "threads"_a);
+               "narrow"_a, "search"_a, "codes"_a.noconvert(), "scales"_a.noconvert(), "threads"_a);
     module.attr("SOLVE_COLUMNS") = kSolveColumns;
     module.def("solve_columns", solve_columns, "kernel"_a, "weights"_a, "scales"_a, "feedback"_a, "fp8"_a,
                "targets"_a.noconvert(), "errors"_a.noconvert(), "threads"_a);

@@ -23,6 +23,14 @@ inline float storable(float exact, Dtype dtype) {
     return bits_as<float>((bits_as<uint32_t>(exact) + dropped) & ~dropped);
 }
 
+// Less half a step, then up. A subnormal float16 only goes up, because its steps are coarse enough to clip.
+inline float nearest_storable(float exact, Dtype dtype) {
+    if (dtype == Dtype::kFloat32 || exact != exact || exact < 0x1p-126f) return storable(exact, dtype);
+    if (dtype == Dtype::kFloat16 && exact < 0x1p-14f) return storable(exact, dtype);
+    const uint32_t half = dtype == Dtype::kBfloat16 ? 0x8000 : 0x1000;
+    return storable(bits_as<float>(bits_as<uint32_t>(exact) - half + 1), dtype);
+}
+
 inline int32_t float8_code(float x) {
     const float magnitude = Float8::round(__builtin_fabsf(x));
     const int32_t normal = (bits_as<int32_t>(magnitude) >> 20) - ((127 - 7) << 3);
@@ -72,6 +80,7 @@ void round_group_of(const RoundJob& job, int64_t group) {
     // Zeros get a scale that float16 holds too, should an engine cast it.
     const float exact = top ? bits_as<float>(top) / (job.fp8 ? Float8::kLimit : Int8::kLimit) : 0x1p-14f;
     float scale = storable(exact, job.scale_dtype);
+    if (job.narrow && top) scale = nearest_storable(bits_as<float>(top) / 127, job.scale_dtype);
     if (job.search) scale = (job.fp8 ? search_scale<kDtype, true> : search_scale<kDtype, false>)(job, first, scale);
     job.scales[group] = scale;
     int8_t* __restrict codes = job.codes;

@@ -5,6 +5,7 @@ scheme: w8a16
 group-size: 128
 method: autoround
 steps: 200
+format: auto-round
 # Each of the 256 experts sees about one token in 32, so it takes many to reach them all.
 calib:
   - HuggingFaceH4/ultrachat_200k#train_sft:224

@@ -15,7 +15,7 @@ from markdown_it import MarkdownIt
 import octavo
 from octavo import Recipe
 from octavo.manifest import Manifest
-from octavo.pipeline import job
+from octavo.pipeline import sharding
 
 QUICK = Recipe(samples=4)
 
@@ -71,7 +71,7 @@ def test_sharded_in_and_out_with_ordinary_modes(original, tmp_path, out, monkeyp
     for path in source.iterdir():
         path.chmod(0o400)
     octavo.quantize(original(), tmp_path / "whole", QUICK)
-    monkeypatch.setattr(job, "SHARD_BYTES", 40_000)
+    monkeypatch.setattr(sharding, "SHARD_BYTES", 40_000)
     previous = os.umask(0o022)
     try:
         octavo.quantize(source, out, QUICK)

@@ -8,7 +8,7 @@ import torch
 import octavo
 from octavo import Recipe
 from octavo.models import families
-from octavo.pipeline import job
+from octavo.pipeline import sharding
 from octavo.pipeline.workspace import Workspace
 from octavo.runtime.modules import QuantizedLinear
 
@@ -70,7 +70,7 @@ def test_experts_that_saw_few_tokens_are_counted_and_sound(cli, original, tmp_pa
 
 
 def test_the_counts_survive_an_interruption(original, quantized, out, monkeypatch):
-    monkeypatch.setattr(job, "SHARD_BYTES", 40_000)
+    monkeypatch.setattr(sharding, "SHARD_BYTES", 40_000)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(Workspace, "publish", lambda *_: 1 / 0)
         octavo.quantize(original("mixtral"), out, Recipe(samples=6))

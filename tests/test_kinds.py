@@ -11,7 +11,6 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, 
 
 import octavo
 from octavo import OctavoError, Recipe
-from octavo.formats import compressed_tensors
 from octavo.texts import ranking
 from octavo.texts.encoding import QWEN_QUERY, Encoder
 
@@ -89,15 +88,7 @@ def test_a_reranker_is_verified_by_rank_agreement(tmp_path, out, model_type):
 
 @pytest.mark.parametrize(("model", "saying"), [(EMBEDDER, "mean cosine is"), (RERANKER, "rank agreement is")])
 def test_a_broken_result_fails(cli, out, monkeypatch, model, saying):
-    real = compressed_tensors.tensors
-
-    def faulty(layer, *rest):
-        written = real(layer, *rest)
-        if layer.endswith("layer.2.output.dense"):
-            written[f"{layer}.weight_scale"] *= -30
-        return written
-
-    monkeypatch.setattr(compressed_tensors, "tensors", faulty)
+    tiny.spoil_scales(monkeypatch, "layer.2.output.dense", -30)
     result = cli("quantize", model, "-o", out, "--no-smooth")
     assert result.exit_code == 1 and not out.exists()
     assert saying in result.stderr and "encoder.layer.2," in result.stderr

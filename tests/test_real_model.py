@@ -44,7 +44,7 @@ def test_it_answers(smollm, cli):
 @pytest.mark.full
 @pytest.mark.parametrize("scheme", ["w8a8", "w8a16", "fp8"])
 def test_the_granite_mixture_of_experts(cli, out, scheme):
-    record = octavo.quantize("ibm-granite/granite-3.1-1b-a400m-instruct", out, octavo.Recipe(scheme=scheme))
+    record = octavo.quantize(tiny.GRANITE_MOE, out, octavo.Recipe(scheme=scheme))
     result = cli("run", out, "What is the capital of France?", "--max-tokens", 16, "--json")
     shutil.rmtree(out)
     assert 0 < record["verification"]["kl"] < 0.03

@@ -72,9 +72,9 @@ def test_load_refuses_what_it_cannot_do(original, checkpoint, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda config: config.update(quant_method="awq"), "not one that Octavo reads"),
-        (lambda config: config["config_groups"]["group_0"]["weights"].update(num_bits=4), "not one that Octavo reads"),
-        (lambda config: config["config_groups"]["group_0"].update(input_activations=None), "weight_packed is missing"),
+        (lambda config: config.update(quant_method="awq"), "unknown format"),
+        (lambda config: config["config_groups"]["group_0"]["weights"].update(num_bits=4), "is 4-bit"),
+        (lambda config: config.update(format="pack-quantized"), "weight_packed is missing"),
         (lambda config: config["ignore"].append("re:.*o_proj"), "config.json says that it is not"),
     ],
 )

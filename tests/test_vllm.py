@@ -9,7 +9,8 @@ import pytest
 import tiny
 import torch
 from test_kinds import EMBEDDER, RERANKER, qwen_embedder
-from transformers import AutoTokenizer
+from torchao.quantization import Int8DynamicActivationInt8WeightConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, TorchAoConfig
 
 import octavo
 
@@ -112,6 +113,21 @@ def test_calibrated_recipes_and_mixes(tmp_path):
 
 
 @pytest.mark.full
+def test_other_formats_and_the_way_out_of_torchao(tmp_path):
+    source, ignore = tiny.save(tmp_path / "source", "qwen3", **WIDE), ["layers.0.*.k_proj", "layers.1.mlp"]
+    checkpoints = [tmp_path / name for name in ("torchao", "gptq", "auto-round", "converted")]
+    for out in checkpoints[:-1]:
+        octavo.quantize(source, out, octavo.Recipe(format=out.name, samples=4, ignore=ignore))
+    config = TorchAoConfig(Int8DynamicActivationInt8WeightConfig())
+    theirs = AutoModelForCausalLM.from_pretrained(source, quantization_config=config)
+    theirs.config.save_pretrained(tmp_path / "pickled")
+    tiny.tokenizer().save_pretrained(tmp_path / "pickled")
+    torch.save(theirs.state_dict(), tmp_path / "pickled/pytorch_model.bin")
+    octavo.convert(tmp_path / "pickled", checkpoints[-1], "compressed-tensors")
+    assert_vllm_agrees(checkpoints, tmp_path)
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("draft", [False, True])
 def test_a_hybrid_in_a_vision_wrapper(tmp_path, out, draft):
     source = tiny.save(tmp_path / "source", "qwen3_5", **WIDE_HYBRID)
@@ -147,7 +163,7 @@ def test_a_cross_encoder(tmp_path, out):
 @pytest.mark.full
 def test_the_names_of_experts(tmp_path):
     """The CPU build has no 8-bit experts. Left in float, they are still written one by one under the same names."""
-    checkpoints = [tmp_path / name for name in ("granitemoe", "mixtral", "qwen3_moe", "qwen3_5_moe")]
+    checkpoints = [tmp_path / name for name in ("granitemoe", "mixtral", "qwen2_moe", "qwen3_moe", "qwen3_5_moe")]
     for out in checkpoints:
         changes = WIDE_HYBRID if out.name == "qwen3_5_moe" else WIDE
         source = tiny.save(tmp_path / f"source-{out.name}", out.name, saving={"save_original_format": False}, **changes)

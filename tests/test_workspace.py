@@ -12,8 +12,7 @@ import torch
 
 import octavo
 from octavo import OctavoError, Recipe
-from octavo.formats import compressed_tensors
-from octavo.pipeline import blocks, job
+from octavo.pipeline import blocks, sharding
 from octavo.pipeline.activations import Activations
 from octavo.pipeline.workspace import Workspace, workspace
 
@@ -28,7 +27,7 @@ def work(out):
 @pytest.fixture
 def done(monkeypatch):
     """The blocks that get quantized, each into a shard of its own."""
-    monkeypatch.setattr(job, "SHARD_BYTES", 40_000)
+    monkeypatch.setattr(sharding, "SHARD_BYTES", 40_000)
     indices, real = [], blocks.quantize_block
     monkeypatch.setattr(blocks, "quantize_block", lambda *call: indices.append(call[1]) or real(*call))
     return indices
@@ -46,17 +45,15 @@ def fail_on_call(patch, owner, name, number, error):
     patch.setattr(owner, name, failing)
 
 
-@pytest.mark.parametrize(("factor", "saying"), [(-30, "over the limit of 0.1"), (torch.nan, "not finite")])
+def test_files_that_do_not_reload_fail_verification(cli, source, out, monkeypatch):
+    tiny.spoil_scales(monkeypatch, "model.layers.1.mlp.down_proj", torch.nan)
+    result = cli("quantize", source, "-o", out, "--scheme", "w8a16")
+    assert result.exit_code == 1 and "do not reload" in result.stderr and not out.exists()
+
+
+@pytest.mark.parametrize(("factor", "saying"), [(-30, "over the limit of 0.1"), (1e38, "not finite")])
 def test_a_faulty_writer_fails_verification(cli, source, out, work, done, monkeypatch, factor, saying):
-    real = compressed_tensors.tensors
-
-    def faulty(layer, *rest):
-        written = real(layer, *rest)
-        if layer == "model.layers.1.mlp.down_proj":
-            written[f"{layer}.weight_scale"] *= factor
-        return written
-
-    monkeypatch.setattr(compressed_tensors, "tensors", faulty)
+    tiny.spoil_scales(monkeypatch, "model.layers.1.mlp.down_proj", factor)
     result = cli("quantize", source, "-o", out, "--samples", 4)
     assert result.exit_code == 1
     assert all(words in result.stderr for words in (saying, "worst block is model.layers.1,", "--no-verify"))

@@ -2,6 +2,7 @@
 
 import json
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -16,7 +17,10 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
+from octavo.pipeline import shards
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant: {% endif %}"
@@ -108,6 +112,7 @@ DECODERS = {
     "gemma3_text": GEMMA,
     "phi3": GROUPED,
     "mixtral": {**SPARSE, "num_local_experts": 4},
+    "qwen2_moe": {**SPARSE, "num_experts": 4, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 64},
     "qwen3_moe": {**SPARSE, "num_experts": 12, "moe_intermediate_size": 32, "mlp_only_layers": [0]},
     "granitemoe": {**GRANITE, **SPARSE, "num_local_experts": 4},
     "qwen3_5_text": HYBRID,
@@ -198,7 +203,7 @@ def token_ids(count=40, seed=0):
     return torch.randint(3, 259, (1, count), generator=torch.Generator().manual_seed(seed))
 
 
-def pretrained(folder, auto=None):
+def pretrained(folder, auto=None, dtype=torch.float32):
     """transformers' own load, which only warns about the tensors that it could not place."""
     if auto is None:
         auto = (
@@ -206,7 +211,7 @@ def pretrained(folder, auto=None):
             if isinstance(folder, Path)
             else AutoModelForCausalLM
         )
-    model, report = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    model, report = auto.from_pretrained(folder, dtype=dtype, output_loading_info=True)
     assert not any(report.values()), report
     return model
 
@@ -231,6 +236,17 @@ def kl(expected, actual):
     return float((p.exp() * (p - q)).sum(-1).mean())
 
 
+def spoil_scales(monkeypatch, layer, factor):
+    """Make the writer multiply one layer's scales."""
+    real = shards.item
+
+    def faulty(job, key, part):
+        item = real(job, key, part)
+        return replace(item, scales=item.scales * factor) if key.endswith(f"{layer}.weight") else item
+
+    monkeypatch.setattr(shards, "item", faulty)
+
+
 def add_draft_head(folder):
     """Give a Qwen3.5 wrapper the multi-token-prediction head that transformers does not build."""
     found, block = tensors(folder), "model.language_model.layers.1."
@@ -241,6 +257,14 @@ def add_draft_head(folder):
     edit_tensors(folder, lambda stored: stored.update(draft))
     edit_config(folder, text_config=config(folder)["text_config"] | {"mtp_num_hidden_layers": 1})
     return draft
+
+
+def add_merges(folder):
+    """llama.cpp refuses a tokenizer that has none."""
+    described = json.loads((folder / "tokenizer.json").read_text())
+    described["model"]["vocab"]["an"] = len(described["model"]["vocab"])
+    described["model"]["merges"] = [["a", "n"]]
+    (folder / "tokenizer.json").write_text(json.dumps(described))
 
 
 def add_pooling(folder, **settings):

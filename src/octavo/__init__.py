@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 from octavo.errors import OctavoError
 
 if TYPE_CHECKING:
+    from octavo.pipeline.convert import convert
     from octavo.pipeline.quantize import quantize
     from octavo.recipe import Recipe
     from octavo.runtime.load import load
 
-__all__ = ["OctavoError", "Recipe", "load", "quantize"]
+__all__ = ["OctavoError", "Recipe", "convert", "load", "quantize"]
 
 # Imported on first use, so that `octavo --help` does not wait for torch.
-_HOMES = {"Recipe": "recipe", "load": "runtime.load", "quantize": "pipeline.quantize"}
+_HOMES = {"Recipe": "recipe", "convert": "pipeline.convert", "load": "runtime.load", "quantize": "pipeline.quantize"}
 
 
 def __getattr__(name: str) -> Any:

@@ -34,6 +34,7 @@ def round_weight(
     dtype: int,
     scale_dtype: int,
     fp8: bool,
+    narrow: bool,
     search: bool,
     codes: Tensor,
     scales: Tensor,

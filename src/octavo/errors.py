@@ -33,6 +33,10 @@ def some(names: list[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + rest
 
 
+def damaged(path: object, reason: str) -> OctavoError:
+    return OctavoError(f"{path} is truncated or damaged ({reason}). Download it again.")
+
+
 def explain(error: OSError) -> OctavoError:
     cause = f"{error.strerror}: {error.filename}" if error.filename else summary(error)
     full = error.errno in (errno.ENOSPC, errno.EDQUOT) or "space" in str(error)

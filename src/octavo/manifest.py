@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from octavo.recipe import Recipe
+from octavo.recipe import FormatName, Kind, Recipe
 
 MANIFEST = "octavo.json"
 
@@ -33,7 +33,8 @@ class Tensors(BaseModel):
 
     quantized: list[str]
     rescaled: list[str]  # still float, with smoothing or a rotation folded in
-    copied: list[str]
+    copied: list[str]  # in another dtype, if one was asked for
+    left_out: list[str] = []  # GGUF holds only what llama.cpp loads
     tied: dict[str, str]  # a duplicate that was not written, and the tensor that it equals
 
 
@@ -81,20 +82,37 @@ class Budget(BaseModel):
     moved: dict[str, str]  # each fused group that moved, most harmful first, and its scheme or "float"
 
 
+class Conversion(BaseModel):
+    """What `convert` found when it read both checkpoints again. Every code and zero point was the same."""
+
+    source: Source  # the checkpoint that was converted
+    source_format: FormatName
+    codes: int
+    codes_sha256: str  # of the layers' codes as [N, K] bytes, in the order of `layers`
+    scales: int
+    scales_rounded: int
+    largest_scale_change: float  # as a share of the scale
+    largest_weight_change: float  # as a share of a layer's norm
+    dequantized: list[str]  # layers that engines want in float, such as a head
+
+
 class Manifest(BaseModel):
     format_version: Literal[1] = 1
-    source: Source
-    recipe: Recipe  # resolved: it says what was done
-    calibration: list[Text]
-    experts: Experts | None
-    rounding: Rounding | None
-    budget: Budget | None
+    format: FormatName
+    kind: Kind
+    source: Source  # the original model or, if that is not known, the checkpoint that was converted
+    recipe: Recipe | None  # resolved: it says what was done. None: another tool quantized the model
+    calibration: list[Text] = []
+    experts: Experts | None = None
+    rounding: Rounding | None = None
+    budget: Budget | None = None
+    conversion: Conversion | None = None
     layers: dict[str, str]  # each linear layer's scheme, or "float"
     tensors: Tensors
     weights_bytes: int
     files: dict[str, File]  # all but this file and the card
     files_left_out: list[str]
-    verification: Verification | None
+    verification: Verification | None = None
     loaders: list[str]  # the programs that read this layout
     notes: list[str]
     seconds: dict[str, float]

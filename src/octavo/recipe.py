@@ -6,16 +6,39 @@ from collections.abc import Collection
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from octavo.errors import OctavoError
 from octavo.scheme import Scheme, SchemeName
 
 Kind = Literal["generator", "embedder", "reranker"]
+FormatName = Literal["compressed-tensors", "torchao", "auto-round", "gptq", "ascend", "gguf", "mobilint"]
 Count = Annotated[int, Field(gt=0, lt=2**31)]
 
 STEPS = 200
-_SPELLINGS = {"optq": "gptq", "auto-round": "autoround", "auto_round": "autoround", "fp8_e4m3": "fp8"}
+_SPELLINGS: dict[str, dict[str, str | None]] = {
+    "scheme": {"fp8-e4m3": "fp8"},
+    "kv_cache": {"fp8-e4m3": "fp8"},
+    "method": {"optq": "gptq", "auto-round": "autoround"},
+    "format": {"autoround": "auto-round", "ascendv1": "ascend"},
+    "dtype": {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "auto": None},
+}
+# What a format chooses where the user does not.
+_DEFAULTS: dict[str | None, dict[str, Any]] = {
+    "auto-round": {"scheme": "w8a16"},
+    "gptq": {"scheme": "w8a16"},
+    "gguf": {"scheme": "w8a16"},
+    "mobilint": {"scheme": "w8a16", "method": "gptq", "rotate": "r1r2", "dtype": "float32"},
+}
 
 
 class Recipe(BaseModel):
@@ -25,7 +48,8 @@ class Recipe(BaseModel):
 
     scheme: SchemeName = "w8a8"
     method: Literal["rtn", "gptq", "autoround"] = "rtn"
-    format: Literal["compressed-tensors"] = "compressed-tensors"
+    format: FormatName = "compressed-tensors"
+    dtype: Literal["bfloat16", "float16", "float32"] | None = None  # None: the source's
     group_size: Count | None = None
     static: bool = False
     scales: Literal["minmax", "mse"] = "minmax"
@@ -53,10 +77,17 @@ class Recipe(BaseModel):
             advice = "Give a size such as 8GiB" if key == "max_memory" else problem["msg"]
             raise OctavoError(f"--{key.replace('_', '-')} is {str(problem['input'])[:80]!r}. {advice}.") from None
 
-    @field_validator("scheme", "method", "format", "scales", "rotate", "kv_cache", "kind", mode="before")
+    @model_validator(mode="before")
     @classmethod
-    def _any_case(cls, value: object) -> object:
-        return _SPELLINGS.get(word := value.strip().lower(), word) if isinstance(value, str) else value
+    def _for_the_format(cls, choices: Any) -> Any:
+        return _DEFAULTS.get(_spelled("format", str(choices.get("format"))), {}) | choices
+
+    @field_validator("scheme", "method", "format", "dtype", "scales", "rotate", "kv_cache", "kind", mode="before")
+    @classmethod
+    def _any_case(cls, value: object, info: ValidationInfo) -> object:
+        # torch's dtypes count as their names.
+        text = str(value).removeprefix("torch.") if info.field_name == "dtype" and value is not None else value
+        return _spelled(info.field_name or "", text) if isinstance(text, str) else text
 
     @field_validator("rotate", "kv_cache", mode="before")
     @classmethod
@@ -93,12 +124,18 @@ class Recipe(BaseModel):
         return self
 
 
+def _spelled(key: str, text: str) -> str | None:
+    word = text.strip().lower().replace("_", "-")
+    return _SPELLINGS.get(key, {}).get(word, word)
+
+
 def scheme_of(recipe: Recipe) -> Scheme:
     return Scheme(recipe.scheme, recipe.group_size, recipe.static)
 
 
 def needs_data(recipe: Recipe) -> bool:
-    return bool(recipe.smooth) or recipe.method != "rtn" or recipe.static or recipe.kv_cache != "none"
+    calibrated = recipe.smooth or recipe.method != "rtn" or recipe.static or recipe.kv_cache != "none"
+    return calibrated or recipe.format == "mobilint"
 
 
 def split_count(entry: str) -> tuple[str, int | None]:

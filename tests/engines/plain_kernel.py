@@ -1,7 +1,11 @@
 """The W8A16 product that vLLM's CPU build lacks. vLLM still reads the config, and loads and fuses the tensors."""
 
+from unittest.mock import Mock
+
 import torch
 from vllm.model_executor.kernels.linear import MPLinearKernel, register_linear_kernel
+from vllm.model_executor.layers.quantization import auto_gptq
+from vllm.model_executor.layers.quantization.inc.schemes import inc_wna16_linear, inc_wna16_scheme
 from vllm.model_executor.layers.quantization.utils.quant_utils import unpack_quantized_values_into_int32
 from vllm.model_executor.parameter import permute_param_layout_
 from vllm.platforms import PlatformEnum
@@ -29,3 +33,10 @@ class Plain(MPLinearKernel):
 
 
 register_linear_kernel(Plain, PlatformEnum.CPU, "mp")
+
+# The readers of GPTQ and AutoRound turn 8 bits away on a CPU before they look for a kernel.
+auto_gptq.verify_marlin_supported = lambda *args, **kwargs: None
+inc_wna16_linear.check_marlin_supported = lambda *args, **kwargs: True
+inc_wna16_scheme.current_platform = Mock(
+    **{f"is_{name}.return_value": False for name in ("cpu", "xpu", "cuda", "rocm")}
+)

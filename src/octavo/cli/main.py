@@ -35,7 +35,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+Checkpoint = Annotated[str, Argument(metavar="CHECKPOINT", help="A quantized model: a folder or a Hub id.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
+FORMATS = "compressed-tensors, torchao, auto-round, gptq, ascend, gguf"
+DTYPE = "bfloat16, float16 or float32, for what stays float. Default: the source's."
 WHAT, HOW, CALIBRATION = "Result", "Method", "Calibration"
 
 
@@ -64,7 +67,9 @@ def quantize(
     model: Annotated[str | None, Argument(metavar="MODEL", help="A folder, or a Hub id (id@revision too).")] = None,
     out: Annotated[str | None, Option("--out", "-o", metavar="DIR", help="The folder to write.")] = None,
     recipe: Annotated[str | None, _flag("FILE", "YAML with any of these options. Flags override it.")] = None,
-    scheme: Annotated[str | None, _flag("w8a8|w8a16|fp8", "What is rounded, and to what. Default: w8a8.", WHAT)] = None,
+    scheme: Annotated[
+        str | None, _flag("w8a8|w8a16|fp8", "What is rounded, and to what. Default: w8a8, if the format has it.", WHAT)
+    ] = None,
     group_size: Annotated[int | None, _flag("N", "For w8a16: one scale for each N weights.", WHAT)] = None,
     static: Annotated[
         bool | None, Option("--static/--no-static", help="One activation scale a layer.", rich_help_panel=WHAT)
@@ -74,7 +79,8 @@ def quantize(
         list[str] | None, _flag("PATTERN", "Leave in float: a module name, glob or re:PATTERN. Repeatable.", WHAT)
     ] = None,
     max_kl: Annotated[float | None, _flag("X", "Move layers to w8a16, then float, until KL is under X.", WHAT)] = None,
-    format: Annotated[str | None, _flag("NAME", "The layout on disk: compressed-tensors.", WHAT)] = None,
+    format: Annotated[str | None, _flag("NAME", f"{FORMATS} or mobilint. Default: the first.", WHAT)] = None,
+    dtype: Annotated[str | None, _flag("DTYPE", DTYPE, WHAT)] = None,
     kind: Annotated[
         str | None, _flag("KIND", "generator, embedder or reranker, if the files do not say.", WHAT)
     ] = None,
@@ -130,8 +136,26 @@ def quantize(
 
 
 @app.command()
+def convert(
+    checkpoint: Checkpoint,
+    out: Annotated[str, Option("--out", "-o", metavar="DIR", help="The folder to write.")],
+    format: Annotated[str, _flag("NAME", f"One of {FORMATS}.")],
+    dtype: Annotated[str | None, _flag("DTYPE", DTYPE)] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace DIR, once the new result is complete.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Write a quantized model in another format, and prove that its codes are unchanged."""
+    with printing.reporting(as_json):
+        result = octavo.convert(checkpoint, out, format, dtype=dtype, overwrite=overwrite)
+        if as_json:
+            printing.print_json({"out": out, **result})
+        else:
+            printing.print_converted(out, result)
+
+
+@app.command()
 def run(
-    checkpoint: Annotated[str, Argument(metavar="CHECKPOINT", help="A quantized model: a folder or a Hub id.")],
+    checkpoint: Checkpoint,
     prompt: Annotated[str, Argument(metavar="PROMPT", help="The user's message.")],
     max_tokens: Annotated[int, Option(metavar="N", min=1, help="Most tokens in the answer.")] = 256,
     as_json: Json = False,

@@ -55,11 +55,8 @@ def print_json(result: dict[str, Any]) -> None:
 
 def print_quantized(out: str, manifest: dict[str, Any]) -> None:
     recipe, checked = manifest["recipe"], manifest["verification"]
-    schemes = Counter(scheme for scheme in manifest["layers"].values() if scheme != "float")
-    layers = [f"{scheme} in {count:,} layers" for scheme, count in schemes.most_common()]
     rows = {
-        "Model": f"{manifest['source']['family'] or manifest['source']['model_type']}, {recipe['kind']}",
-        "Scheme": ", ".join(layers + ["fp8 KV cache"] * (recipe["kv_cache"] != "none")),
+        **_identity(manifest),
         "Method": _method(recipe, manifest["calibration"]),
         "Size": _sizes(manifest["source"]["weights_bytes"], manifest["weights_bytes"]),
     }
@@ -83,6 +80,34 @@ def print_quantized(out: str, manifest: dict[str, Any]) -> None:
         rows["Ranks"] = f"{checked['rank_agreement']:.1%} of pairs keep their order (limit {checked['limit']:.0%})"
         rows["Top-1"] = f"{checked['top1']:.1%} of queries keep their best passage"
     _print_rows(f"Wrote {out}", rows | {"Time": _times(manifest["seconds"])})
+
+
+def print_converted(out: str, manifest: dict[str, Any]) -> None:
+    found = manifest["conversion"]
+    rounded = (
+        f"{found['scales_rounded']:,} of {found['scales']:,} rounded, by at most {found['largest_scale_change']:.3%}; "
+        f"no layer moved more than {found['largest_weight_change']:.3%}"
+    )
+    rows = {
+        **_identity(manifest),
+        "Format": f"{found['source_format']} -> {manifest['format']}",
+        "Size": _sizes(found["source"]["weights_bytes"], manifest["weights_bytes"]),
+        "Codes": f"all {found['codes']:,} read back unchanged",
+        "Scales": rounded if found["scales_rounded"] else "all unchanged",
+        "Time": _times(manifest["seconds"]),
+    }
+    _print_rows(f"Wrote {out}", rows)
+
+
+def _identity(manifest: dict[str, Any]) -> dict[str, str]:
+    schemes = Counter(scheme for scheme in manifest["layers"].values() if scheme != "float")
+    layers = [f"{scheme} in {count:,} layers" for scheme, count in schemes.most_common()]
+    cache = (manifest["recipe"] or {}).get("kv_cache") == "fp8"
+    return {
+        "Model": f"{manifest['source']['family'] or manifest['source']['model_type']}, {manifest['kind']}",
+        "Scheme": ", ".join(layers + ["fp8 KV cache"] * cache),
+        "Format": manifest["format"],
+    }
 
 
 def print_forecast(forecast: dict[str, Any]) -> None:

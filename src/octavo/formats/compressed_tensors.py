@@ -5,92 +5,131 @@ The config is the smallest that they accept: the library's own carries fields th
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from octavo.errors import OctavoError
-from octavo.models.store import Store
+from octavo.formats import naming, reading
+from octavo.formats.base import Format, Json, Layer, Plan, by_layer
+from octavo.formats.reading import contradiction, part, unreadable
+from octavo.models.experts import Experts
+from octavo.models.source import Source
+from octavo.models.store import Store, Stored
 from octavo.scheme import Scheme
 from octavo.weight import QuantizedWeight, code_dtype
 
-_FORMATS = {"w8a8": "int-quantized", "w8a16": "pack-quantized", "fp8": "float-quantized"}
+_LAYOUTS = {"w8a8": "int-quantized", "w8a16": "pack-quantized", "fp8": "float-quantized", "fp8a16": "naive-quantized"}
+_CACHE = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
+_LEAVES = [f"weight{ending}" for ending in ("", "_packed", "_scale", "_shape", "_zero_point", "_g_idx")]
+_LEAVES += ["input_scale", "input_zero_point"]
 
 
-_CACHE = {"num_bits": 8, "type": "float", "symmetric": True, "strategy": "tensor", "dynamic": False}
-
-
-def config(targets: Mapping[Scheme, list[str]], ignore: list[str], cache: bool = False) -> dict[str, Any]:
-    """The `quantization_config`. `targets` names each scheme's layers; a name outranks the class "Linear"."""
-    formats = {_FORMATS[scheme.name] for scheme in targets}
-    mixed = len(formats) > 1
+def _describe(plan: Plan, written: list[Stored]) -> dict[str, Json]:
+    targets = naming.targets(plan)
+    layouts = {_LAYOUTS[scheme.name] for scheme in targets}
+    mixed = len(layouts) > 1
     groups = [
-        {"targets": names, **_arguments(scheme), **({"format": _FORMATS[scheme.name]} if mixed else {})}
-        for scheme, names in targets.items()
+        {"targets": layers, **_arguments(scheme), **({"format": _LAYOUTS[scheme.name]} if mixed else {})}
+        for scheme, layers in targets.items()
     ]
-    return {
+    config = {
         "quant_method": "compressed-tensors",
-        "format": "mixed-precision" if mixed else formats.pop(),
+        "format": "mixed-precision" if mixed else layouts.pop(),
         "quantization_status": "compressed",
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-        "ignore": ignore,
-        **({"kv_cache_scheme": _CACHE} if cache else {}),
+        "ignore": naming.ignore_list(plan),
     }
+    if plan.cache:
+        by_head = any(stored.name.endswith(".k_scale") and len(stored.shape) == 3 for stored in written)
+        config["kv_cache_scheme"] = {**_CACHE, "strategy": "attn_head" if by_head else "tensor"}
+    return {"config.json": {"quantization_config": config}}
 
 
-def _arguments(scheme: Scheme) -> dict[str, Any]:
-    common = {"num_bits": 8, "type": "float" if scheme.name == "fp8" else "int", "symmetric": True}
-    weights = {"strategy": "group", "group_size": scheme.group_size} if scheme.group_size else {"strategy": "channel"}
-    activations = {**common, "strategy": "tensor" if scheme.static else "token", "dynamic": not scheme.static}
+def _arguments(scheme: Scheme) -> Json:
+    common = {"num_bits": 8, "type": "float" if scheme.is_fp8 else "int"}
+    groups = {"strategy": "group", "group_size": scheme.group_size}
+    weights: Json = groups if scheme.group_size else {"strategy": "channel"}
+    inputs: Json = {"strategy": "tensor" if scheme.static else "token"}
+    if scheme.block:
+        weights = {"strategy": "block", "block_structure": [scheme.block, scheme.group_size]}
+        inputs = inputs if scheme.static else groups
+    inputs = {**common, "symmetric": not scheme.shifted, **inputs, "dynamic": not scheme.static}
     return {
-        "weights": {**common, **weights, "dynamic": False},
-        "input_activations": None if scheme.name == "w8a16" else activations,
+        "weights": {**common, "symmetric": not scheme.asymmetric, **weights, "dynamic": False},
+        "input_activations": None if scheme.weight_only else inputs,
     }
 
 
-def cache_tensors(attention: str, scales: Tensor) -> dict[str, Tensor]:
-    """What is stored for the scales of one layer's keys and values, in that order."""
-    return {f"{attention}.k_scale": scales[:1].clone(), f"{attention}.v_scale": scales[1:].clone()}
+def pack(codes: Tensor) -> Tensor:
+    """Four codes of a row to a word, each plus 128, the first in the lowest byte."""
+    return (
+        pad(codes.view(torch.uint8) ^ 0x80, (0, -codes.shape[1] % 4)).flatten().view(torch.int32).view(len(codes), -1)
+    )
 
 
-def tensors(layer: str, weight: QuantizedWeight, transposed: bool = False) -> dict[str, Tensor]:
-    """What is stored for one layer. `transposed` is for GPT-2's layers, whose `weight` vLLM expects as [K, N]."""
-    if weight.scheme.name != "w8a16":
-        codes = weight.codes.T.contiguous() if transposed else weight.codes
-        static = {} if weight.input_scale is None else {f"{layer}.input_scale": weight.input_scale}
-        return {f"{layer}.weight": codes, f"{layer}.weight_scale": weight.scales, **static}
-    # Four codes to a word, each plus 128, the first in the lowest byte.
-    unsigned = pad(weight.codes.view(torch.uint8) ^ 0x80, (0, -weight.codes.shape[1] % 4))
-    return {
-        f"{layer}.weight_packed": unsigned.view(torch.int32),
-        f"{layer}.weight_scale": weight.scales,
-        f"{layer}.weight_shape": torch.tensor(weight.codes.shape),
-    }
+def unpack(words: Tensor, width: int) -> Tensor:
+    return (words.flatten().view(torch.uint8).view(len(words), -1)[:, :width] ^ 0x80).view(torch.int8)
 
 
-def layers(model_config: Mapping[str, Any], store: Store) -> dict[str, Scheme]:
-    """The quantized layers and their schemes: those that have scales, which the config must agree with."""
-    declared = model_config.get("quantization_config")
-    if not declared:
-        raise OctavoError("This model is not quantized. Run `octavo quantize` on it first.")
-    try:
-        schemes = _targets(declared)
-        named = _matcher([target for target in schemes if target != "Linear"])
-        ignored = _matcher(declared.get("ignore") or [])
-    except (AttributeError, KeyError, TypeError, ValueError, re.error):
-        raise OctavoError(
-            "This checkpoint's quantization_config is not one that Octavo reads: compressed-tensors with symmetric "
-            "8-bit schemes. Run `octavo quantize` on the original model."
-        ) from None
-    found = {}
-    for layer in (name.removesuffix(".weight_scale") for name in store if name.endswith(".weight_scale")):
-        target = named(layer) or "Linear"
+def _encode(layer: Layer, weight: QuantizedWeight) -> dict[str, Tensor]:
+    found = {"weight_scale": weight.scales[:: weight.scheme.block or 1]}
+    if weight.scheme.name == "w8a16":
+        found |= {"weight_packed": pack(weight.codes), "weight_shape": torch.tensor(weight.codes.shape)}
+        zeros = None if weight.zeros is None else pack(weight.zeros.T).T
+    else:
+        # vLLM expects GPT-2's as [K, N].
+        found["weight"], zeros = weight.codes.T if layer.transposed else weight.codes, weight.zeros
+    optional = {"weight_zero_point": zeros, "input_scale": weight.input_scale, "input_zero_point": weight.input_zero}
+    return found | {leaf: value for leaf, value in optional.items() if value is not None}
+
+
+def _transformers_fault(plan: Plan) -> str | None:
+    model, chosen = plan.model, plan.layers.values()
+    if any(layer.transposed for layer in chosen):
+        return "it cannot apply scales to Conv1D layers, and only warns"
+    stacks = [name for name, module in model.skeleton.named_modules() if isinstance(module, Experts)]
+    if not stacks:
+        return None
+    if fault := naming.unjoined_experts(plan):
+        return fault
+    schemes = {layer.module: layer.scheme.name if layer.scheme.native else "other" for layer in chosen}
+    experts, everywhere = {schemes.get(f"{stack}.0.up_proj") for stack in stacks}, set(schemes.values())
+    if everywhere != {"fp8"} and not everywhere == experts == {"w8a16"}:
+        return "it reads experts only where every layer is fp8, or where all of them are w8a16"
+    return None
+
+
+def _read(source: Source, store: Store) -> Store:
+    config = reading.declared(source)
+    _refuse(config)
+    groups = {target: group for group in config["config_groups"].values() for target in group["targets"]}
+    schemes = {target: _scheme(group) for target, group in groups.items()}
+    named, ignored = _matcher(list(groups)), _matcher(config.get("ignore") or [])
+    store = dict(store)
+    for layer in [name.removesuffix(".weight_scale") for name in store if name.endswith(".weight_scale")]:
+        table = "Embedding" in groups and re.search("embed|wte", layer)
+        target = named(layer) or ("Embedding" if table else "Linear")
         if ignored(layer) or target not in schemes:
-            raise OctavoError(f"{layer} is quantized, but config.json says that it is not. Quantize the model again.")
-        found[layer] = schemes[target]
-    return found
+            raise contradiction(f"{layer} is quantized, but config.json says that it is not")
+        if (groups[target].get("format") or config.get("format")) == "pack-quantized":
+            part(store, f"{layer}.weight_packed")
+        _show(source, store, layer, schemes[target], groups[target]["weights"].get("strategy") == "tensor")
+    return store
+
+
+def _refuse(config: Json) -> None:
+    if config.get("quantization_status", "compressed") != "compressed" or config.get("format") == "dense":
+        raise unreadable("weights that were saved without being compressed")
+    if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
+        raise unreadable("sparse weights")
+    transforms = (config.get("transform_config") or {}).get("config_groups", {}).values()
+    if any(not use["location"].startswith("weight") for group in transforms for use in group["apply"]):
+        raise unreadable("rotations that are applied at run time")
+    if (cache := config.get("kv_cache_scheme")) and not _CACHE.items() <= {**_CACHE, **cache}.items():
+        raise unreadable("a KV cache scheme other than static FP8")
 
 
 def _matcher(entries: list[str]) -> Callable[[str], str | None]:
@@ -99,63 +138,89 @@ def _matcher(entries: list[str]) -> Callable[[str], str | None]:
     return lambda name: name if name in exact else next((key for key in patterns if patterns[key].match(name)), None)
 
 
-def _targets(declared: Mapping[str, Any]) -> dict[str, Scheme]:
-    cache, groups = declared.get("kv_cache_scheme"), declared["config_groups"].values()
-    if declared["quant_method"] != "compressed-tensors" or declared.get("transform_config") or not groups:
-        raise ValueError
-    if cache and not _holds(cache, _CACHE):
-        raise ValueError
-    return {target: _scheme(group) for group in groups for target in group["targets"]}
-
-
 def _scheme(group: Mapping[str, Any]) -> Scheme:
-    size = group["weights"].get("group_size")
-    schemes = [Scheme(name, static=static) for name in ("w8a8", "fp8") for static in (False, True)]
-    if not group.get("output_activations") and not group["weights"].get("actorder"):
-        for scheme in *schemes, Scheme("w8a16", size if size and size > 0 else None):
-            if all(_holds(group.get(part), wanted) for part, wanted in _arguments(scheme).items()):
-                return scheme
-    raise ValueError
+    weights, inputs = group.get("weights"), group.get("input_activations")
+    if not weights or group.get("output_activations"):
+        raise unreadable("quantized attention or outputs")
+    for what, arguments in ("weights", weights), ("activations", inputs or weights):
+        if arguments.get("num_bits", 8) != 8:
+            raise reading.not_8_bit(f"This checkpoint, in its {what},", arguments["num_bits"])
+    kinds = {arguments.get("type", "int") for arguments in (weights, inputs or weights)}
+    # MXFP8 stores its scales as exponents.
+    if kinds not in ({"int"}, {"float"}) or "int" in str(weights.get("scale_dtype")):
+        raise unreadable("a scheme that is neither int8 nor plain FP8")
+    rows, size = weights.get("block_structure") or (None, weights.get("group_size"))
+    return Scheme(
+        ("w8a8" if inputs else "w8a16") if kinds == {"int"} else ("fp8" if inputs else "fp8a16"),
+        int(size) if size and size > 0 else None,
+        static=bool(inputs and not inputs.get("dynamic")),
+        asymmetric=not weights.get("symmetric", True),
+        shifted=bool(inputs and not inputs.get("symmetric", True)),
+        block=rows and int(rows),
+    )
 
 
-def _holds(given: Mapping[str, Any] | None, wanted: Mapping[str, Any] | None) -> bool:
-    return given is wanted if given is None or wanted is None else wanted.items() <= given.items()
-
-
-def read(store: Store, layer: str, scheme: Scheme, shape: tuple[int, int], transposed: bool = False) -> QuantizedWeight:
-    n, k = shape
-    if k % (scheme.group_size or 1):
-        raise OctavoError(f"config.json has a group size that does not divide {layer}. Quantize the model again.")
-
-    def part(leaf: str, expected: tuple[int, int], dtype: torch.dtype | None = None) -> Tensor:
-        stored = store.get(f"{layer}.{leaf}")
-        if stored is None or stored.shape != expected or dtype not in (None, stored.dtype):
-            raise OctavoError(
-                f"{layer}.{leaf} is missing, or is not the {list(expected)} tensor that {scheme} needs. Check that "
-                "config.json and the weights belong together."
-            )
-        return stored.read()
-
-    if scheme.name == "w8a16":
-        codes = (part("weight_packed", (n, -(-k // 4)), torch.int32).view(torch.uint8)[:, :k] ^ 0x80).view(torch.int8)
-    elif transposed:
-        codes = part("weight", (k, n), code_dtype(scheme)).T.contiguous()
+def _show(source: Source, store: Store, layer: str, scheme: Scheme, one_scale: bool) -> None:
+    packed, turned = f"{layer}.weight_packed" in store, reading.is_transposed(source)
+    if packed:
+        n, k = part(store, f"{layer}.weight_shape", [(2,)]).read().tolist()
+        codes = part(store, f"{layer}.weight_packed", [(n, -(-k // 4))], torch.int32)
     else:
-        codes = part("weight", (n, k), code_dtype(scheme))
-    input_scale = _one_scale(store, f"{layer}.input_scale") if scheme.static else None
-    return QuantizedWeight(codes, part("weight_scale", (n, scheme.groups(k))), scheme, input_scale)
+        codes = part(store, f"{layer}.weight", dtype=code_dtype(scheme))
+        n, k = codes.shape[::-1] if turned else codes.shape
+    if packed and scheme.name != "w8a16":
+        raise contradiction(f"{layer} is packed, which {scheme} is not")
+    rows, columns = n if one_scale else scheme.block or 1, scheme.group_size or k
+    grid = -(-n // rows), -(-k // columns)
+    shapes: list[tuple[int, ...]] = [grid, (1,), ()] if one_scale else [grid]
+    scales, zeros = part(store, f"{layer}.weight_scale", shapes), None
+    if scheme.asymmetric:
+        zeros = part(store, f"{layer}.weight_zero_point", [*shapes, (-(-n // 4), grid[1])])
+    order = part(store, f"{layer}.weight_g_idx", [(k,)]) if f"{layer}.weight_g_idx" in store else None
+    group_of = reading.group_order(order, columns)
+    inputs = [
+        part(store, f"{layer}.{leaf}", [(1,), ()]) if scheme.static and needed else None
+        for leaf, needed in (("input_scale", True), ("input_zero_point", scheme.shifted))
+    ]
+    scheme = replace(scheme, group_size=reading.even_group(k, scheme.group_size), reordered=group_of is not None)
+
+    def spread(values: Tensor) -> Tensor:
+        return reading.spread(values, (n, k), rows, columns) if group_of is None else values
+
+    def weight() -> QuantizedWeight:
+        found = unpack(codes.read(), k) if packed else codes.read().T.contiguous() if turned else codes.read()
+        points = None
+        if zeros:
+            points = spread(unpack(zeros.read().T, n).T if zeros.dtype == torch.int32 else zeros.read().to(torch.int8))
+        input_scale = reading.positive(inputs[0]).reshape(1) if inputs[0] else None
+        input_zero = inputs[1].read().to(torch.int8).reshape(1) if inputs[1] else None
+        return QuantizedWeight(found, spread(reading.finite(scales)), scheme, input_scale, points, input_zero, group_of)
+
+    reading.show(source, store, layer, _LEAVES, scheme, (n, k), weight)
 
 
-def has_cache(model_config: Mapping[str, Any]) -> bool:
-    return bool(model_config["quantization_config"].get("kv_cache_scheme"))
+def has_cache(source: Source) -> bool:
+    config = reading.declared(source)
+    return isinstance(config, dict) and bool(config.get("kv_cache_scheme"))
 
 
-def read_cache(store: Store, attention: str) -> Tensor:
-    return torch.cat([_one_scale(store, f"{attention}.{leaf}") for leaf in ("k_scale", "v_scale")])
+def cache_keys(attention: str) -> tuple[str, str]:
+    return f"{attention}.k_scale", f"{attention}.v_scale"
 
 
-def _one_scale(store: Store, name: str) -> Tensor:
-    value = store[name].read().float().reshape(1) if name in store and store[name].shape in ((), (1,)) else None
-    if value is None or not 0 < float(value) < torch.inf:
-        raise OctavoError(f"{name} is missing, or is not one positive number. Quantize the model again.")
-    return value
+def read_cache(store: Store, attention: str, heads: int) -> list[Tensor]:
+    """The scales of keys and of values: one for each, or one for each head."""
+    return [reading.positive(part(store, key, [(1,), (), (heads, 1, 1)])) for key in cache_keys(attention)]
+
+
+FORMAT = Format(
+    name="compressed-tensors",
+    holds=lambda scheme: not scheme.reordered,
+    holds_mixes=True,
+    holds_cache=True,
+    encode=by_layer(_encode),
+    describe=_describe,
+    loaders=("octavo", "vllm", "transformers"),
+    transformers_fault=_transformers_fault,
+    read=_read,
+)

@@ -11,34 +11,40 @@ import yaml
 from octavo.files import front_matter, size_text
 from octavo.manifest import Manifest
 from octavo.recipe import Recipe, scheme_of, split_count
+from octavo.scheme import Scheme
 
 CARD = "README.md"
 SOURCE_CARD = "README.source.md"
 
+# Each program in a manifest's `loaders`, as a user knows it.
+LOADERS = {"octavo": "octavo.load", "vllm": "vLLM", "qbcompiler": "Mobilint's compiler"}
+LOADERS |= {name: name for name in ("transformers", "vllm-ascend", "llama.cpp")}
+
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 
 
-def render(manifest: Manifest, folder: Path) -> str:
+def render(manifest: Manifest, usual: Scheme, folder: Path) -> str:
     """The card for the checkpoint in `folder`. It names no local path, because cards get published."""
-    source = manifest.source
+    source, recipe = manifest.source, manifest.recipe
+    scheme = scheme_of(recipe) if recipe else usual
     model = source.name if source.revision else Path(source.name).name
     metadata = {key: value for key, value in front_matter(folder / SOURCE_CARD).items() if key in _INHERITED}
     if source.revision:
         metadata |= {"base_model": source.name, "base_model_relation": "quantized"}
-    metadata["tags"] = ["octavo", manifest.recipe.format, manifest.recipe.scheme]
+    metadata["tags"] = ["octavo", manifest.format, scheme.name]
 
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     environment.filters |= {"text": _text, "size": size_text, "public": _public}
     command = shlex.join(
         ["octavo", "quantize", f"{model}@{source.revision}" if source.revision else model, "-o", "DIR"]
     )
-    command += "".join(f" {shlex.quote(flag)}" for flag in _flags(manifest.recipe))
+    command += "".join(f" {shlex.quote(flag)}" for flag in _flags(recipe)) if recipe else ""
     return environment.from_string(Path(__file__).with_name("card.md.jinja").read_text(encoding="utf-8")).render(
         dict(manifest),
         metadata=yaml.safe_dump(metadata, sort_keys=False),
         model=model,
-        scheme=scheme_of(manifest.recipe),
-        quantized=sum(scheme != "float" for scheme in manifest.layers.values()),
+        scheme=scheme,
+        quantized=sum(fate != "float" for fate in manifest.layers.values()),
         command=command,
         fence="`" * max([3, *(len(run) + 1 for run in re.findall("`+", command))]),
         source_card=SOURCE_CARD if SOURCE_CARD in manifest.files else None,

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from octavo.errors import some
 from octavo.models.families import Site, sites_in, value_heads
-from octavo.models.model import Model, unused
-from octavo.models.store import changed
+from octavo.models.model import Model, is_tied, unused
+from octavo.models.views import changed
 
 Change = Callable[[Tensor], Tensor]
 
@@ -132,10 +132,6 @@ def _turn_outputs(turn: Rotation, last: int, x: Tensor) -> Tensor:
     """Turn a weight's or a bias's outputs: all of them, or the last ones where the layer is fused with others."""
     x[-last:] = turn(x[-last:].movedim(0, -1)).movedim(-1, 0)
     return x
-
-
-def is_tied(model: Model) -> bool:
-    return model.stored_as.get(f"{model.head}.weight") == model.stored_as[f"{model.embedding}.weight"]
 
 
 def _untied(model: Model) -> Model:

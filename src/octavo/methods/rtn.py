@@ -11,11 +11,17 @@ _DTYPES = torch.float32, torch.bfloat16, torch.float16  # in the order of `Dtype
 
 
 def quantize(
-    weight: Tensor, scheme: Scheme, scale_dtype: torch.dtype, kernel: str | None = None, search: bool = False
+    weight: Tensor,
+    scheme: Scheme,
+    scale_dtype: torch.dtype,
+    kernel: str | None = None,
+    search: bool = False,
+    narrow: bool = False,
 ) -> QuantizedWeight:
     """Round an [N, K] weight. Codes are chosen against the scales as they will be stored.
 
-    `search` looks for the scales with the least squared error. A value that is not finite makes its scale so.
+    `search` looks for the scales with the least squared error. `narrow` takes the largest weight to 127, not to
+    127.5. A value that is not finite makes its scale so.
     """
     n, k = weight.shape
     weight = (weight if weight.dtype in _DTYPES else weight.float()).detach().contiguous()
@@ -26,6 +32,7 @@ def quantize(
         _DTYPES.index(weight.dtype),
         _DTYPES.index(scale_dtype) if scale_dtype in _DTYPES else 0,
         scheme.name == "fp8",
+        narrow,
         search,
         codes,
         scales,

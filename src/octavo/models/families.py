@@ -120,6 +120,7 @@ FAMILIES = {
     "gemma3_text": Family("Gemma 3", _GEMMA3, no_r1=_LATE_NORMS),
     "phi3": Family("Phi-3", _PHI3),
     "mixtral": Family("Mixtral", _SPARSE, _MIXTRAL_NAMES),
+    "qwen2_moe": Family("Qwen2-MoE", _SPARSE),
     "qwen3_moe": Family("Qwen3-MoE", _SPARSE),
     "granitemoe": Family("GraniteMoE", _GRANITE_SPARSE),
     "qwen3_5_text": Family("Qwen3.5", _HYBRID, no_r2=_OUTPUT_GATE),

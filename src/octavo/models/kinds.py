@@ -23,10 +23,9 @@ _OLD_POOLING: dict[str, Pooling] = {"cls_token": "cls", "lasttoken": "lasttoken"
 def detect(source: Source) -> Kind | None:
     """The kind that the model's files point to, strongest evidence first. None if they say nothing."""
     architecture = named_architecture(source)
-    if (source.folder / MANIFEST).is_file():
-        recipe = read_json(source.folder / MANIFEST).get("recipe")
-        if isinstance(recipe, dict) and recipe.get("kind") in get_args(Kind):
-            return recipe["kind"]
+    recorded = read_json(source.folder / MANIFEST).get("kind") if (source.folder / MANIFEST).is_file() else None
+    if recorded in get_args(Kind):
+        return recorded
     if architecture.endswith("ForSequenceClassification") or _module(source, "LogitScore") is not None:
         return "reranker"
     if _module(source, "Pooling") is not None:

@@ -1,7 +1,8 @@
 """A model whose weights stay on disk until a part of it is asked for."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -40,6 +41,11 @@ class Model:
     def stored(self, parameter: str) -> Stored:
         return self.store[self.stored_as[parameter]]
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of its float tensors, as they will be written."""
+        return self.stored(f"{self.embedding}.weight").dtype
+
     def size(self, module: str) -> int:
         return sum(parameter.numel() for parameter in self.skeleton.get_submodule(module).parameters())
 
@@ -53,8 +59,8 @@ class Model:
         return self.size(block) - sum(idle)
 
 
-def open_model(source: Source, store: Store, kind: Kind, substitutes: Mapping[str, Substitute] | None = None) -> Model:
-    """Check that the files hold every parameter. `substitutes` supplies layers, by their names in the files."""
+def open_model(source: Source, store: Store, kind: Kind) -> Model:
+    """Check that the files hold every parameter."""
     skeleton = architecture.build(source, kind)
     family = FAMILIES.get(skeleton.config.get_text_config().model_type)
     language, towers, embedding, head = _parts(skeleton)
@@ -63,26 +69,18 @@ def open_model(source: Source, store: Store, kind: Kind, substitutes: Mapping[st
     if kind == "embedder" and hasattr(skeleton, "pooler") and not any("pooler." in key for key in store):
         skeleton.pooler = None  # type: ignore[assignment]
 
-    supplied = {f"{name}.weight": make for name, make in (substitutes or {}).items()}
     store = experts.unstack(skeleton, store, family) if family else store
-    keys = store.keys() | supplied.keys()
-    one_by_one = experts.install(skeleton, keys)
-    stored_as, converted = names.match(skeleton, keys - set(one_by_one.values()))
+    one_by_one = experts.install(skeleton, store)
+    stored_as, converted = names.match(skeleton, store.keys() - one_by_one.values())
     stored_as |= one_by_one
     duplicates = _tie(skeleton, store, stored_as)
-    _check(source, skeleton, store, stored_as, supplied.keys(), converted.keys())
-    by_module = {name.removesuffix(".weight"): supplied[key] for name, key in stored_as.items() if key in supplied}
+    _check(source, skeleton, store, stored_as, converted.keys())
     parts = language, towers, embedding, head, blocks
-    return Model(source, kind, store, skeleton, family, *parts, stored_as, converted, duplicates, by_module)
+    return Model(source, kind, store, skeleton, family, *parts, stored_as, converted, duplicates, {})
 
 
 def _check(
-    source: Source,
-    skeleton: PreTrainedModel,
-    store: Store,
-    stored_as: dict[str, str],
-    supplied: Collection[str],
-    converted: Collection[str],
+    source: Source, skeleton: PreTrainedModel, store: Store, stored_as: dict[str, str], converted: Collection[str]
 ) -> None:
     expected = skeleton.state_dict()
     parameters = dict(skeleton.named_parameters(remove_duplicate=False))
@@ -91,8 +89,6 @@ def _check(
             f"{source.name} lacks {some(missing)}. Check that its config.json and weights belong together."
         )
     for name, key in stored_as.items():
-        if key in supplied:
-            continue
         if store[key].shape != expected[name].shape:
             raise OctavoError(
                 f"{key} has the shape {list(store[key].shape)}, where the config implies {list(expected[name].shape)}. "
@@ -144,7 +140,7 @@ def _tie(skeleton: PreTrainedModel, store: Store, stored_as: dict[str, str]) -> 
     for target, origin in skeleton.all_tied_weights_keys.items():
         first, second = stored_as.get(origin), stored_as.get(target)
         if first and second and first != second:
-            if first not in store or second not in store or not _equal(store[first], store[second]):
+            if not _equal(store[first], store[second]):
                 continue
             duplicates[second] = first
         if kept := first or second:
@@ -161,6 +157,14 @@ def owners(model: Model) -> dict[str, str]:
     """For each tensor that the model loads, a parameter that it goes into."""
     found = {key: name for name, key in model.stored_as.items()}
     return found | {key: name for name, conversion in model.converted.items() for key in conversion.sources}
+
+
+def is_tied(model: Model) -> bool:
+    return model.stored_as.get(f"{model.head}.weight") == model.stored_as[f"{model.embedding}.weight"]
+
+
+def weight_paths(model: Model) -> list[Path]:
+    return sorted({stored.file for stored in model.store.values()})
 
 
 def unused(model: Model) -> list[str]:

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -23,8 +24,12 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 
+GGUF_FILE = "model.gguf"
+# Where quantized formats describe themselves, besides config.json.
+FORMAT_FILES = "quant_model_description.json", "quantization_config.json", "quantize_config.json"
+
 # Small files that say what a model is.
-_DESCRIPTIONS = ["config.json", "adapter_config.json", "modules.json", "README.md", "octavo.json"]
+_DESCRIPTIONS = ["config.json", "adapter_config.json", "modules.json", "README.md", "octavo.json", *FORMAT_FILES]
 _HUB_ID = re.compile(r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>.+))?", re.ASCII)
 _WEIGHTS = re.compile(
     r"\.(safetensors|bin|pth?|ckpt|pkl|h5|msgpack|ot|gguf|onnx(_data)?|tflite|mlmodel|npz|nemo)(\.index\.json)?$"
@@ -68,7 +73,7 @@ def fetch(source: Source, weights: bool = True) -> Source:
         return source
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
     wanted = side_files(tuple(sizes))
-    if weights and (entry := next((name for name in WEIGHT_FILES if name in sizes), None)):
+    if weights and (entry := weight_entry(sizes) or (GGUF_FILE in sizes and GGUF_FILE)):
         _download(source.name, source.revision, [entry])
         wanted += weight_files(source.folder, entry)
     missing = [name for name in wanted if not (source.folder / name).exists()]
@@ -83,8 +88,16 @@ def fetch(source: Source, weights: bool = True) -> Source:
     return Source(source.folder, source.name, source.revision, source.config, tuple(sorted(sizes)))
 
 
+def weight_entry(names: Collection[str]) -> str | None:
+    """The file that holds or lists the weights. msmodelslim and AutoGPTQ have names of their own for it."""
+    others = [name for name in names if re.fullmatch(r"(quant_model_weight|gptq_model)(?!.*-of-)[^/]*", name)]
+    endings = ".safetensors.index.json", ".safetensors"
+    usable = [*WEIGHT_FILES, *(name for ending in endings for name in sorted(others) if name.endswith(ending))]
+    return next((name for name in usable if name in names), None)
+
+
 def weight_files(folder: Path, entry: str) -> list[str]:
-    """The files that one of `WEIGHT_FILES` stands for."""
+    """The files that an entry stands for."""
     if not entry.endswith(".json"):
         return [entry]
     index = read_json(folder / entry).get("weight_map")

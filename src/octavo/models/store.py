@@ -3,12 +3,10 @@
 import json
 import math
 import os
-import pickle
-import zipfile
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
 
@@ -17,9 +15,10 @@ from huggingface_hub import HfApi
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from octavo.errors import OctavoError, some, summary
+from octavo.errors import OctavoError, damaged, some, summary
 from octavo.files import read_json
-from octavo.models.source import WEIGHT_FILES, Source, weight_files
+from octavo.models.pickles import unpickle
+from octavo.models.source import WEIGHT_FILES, Source, weight_entry, weight_files
 
 _DTYPES = {
     "F64": torch.float64,
@@ -57,7 +56,7 @@ class Stored:
 
     def written(self) -> Tensor:
         """The tensor as it goes into a checkpoint."""
-        return self.read()
+        return self.read().to(self.dtype)
 
     def rows(self, start: int, stop: int) -> Tensor:
         width = math.prod(self.shape[1:])
@@ -71,7 +70,7 @@ class Stored:
         """Runs of elements, joined. safetensors' own slices read the whole tensor unless the file is mapped."""
         spans = [(self.first + start, self.first + stop) for start, stop in spans]
         if self.offset is None:
-            flat = _unpickle(self.file)[self.name].detach().flatten()
+            flat = unpickle(self.file)[0][self.name].detach().flatten()
             return torch.cat([flat[start:stop] for start, stop in spans])
         size = self.dtype.itemsize
         out = torch.empty(sum(stop - start for start, stop in spans), dtype=self.dtype)
@@ -81,39 +80,9 @@ class Stored:
                 count = (stop - start) * size
                 file.seek(self.offset + start * size)
                 if file.readinto(buffer[:count]) != count:
-                    raise _damaged(self.file, "it shrank while it was being read")
+                    raise damaged(self.file, "it shrank while it was being read")
                 buffer = buffer[count:]
         return out
-
-
-@dataclass(frozen=True, kw_only=True)
-class Changed(Stored):
-    """A stored tensor as a function leaves it. It reads as float32, and `dtype` is what it will be written in."""
-
-    change: Callable[[Tensor], Tensor]
-    origin: Stored
-    by_row: bool  # each row is changed on its own, so that it can be read in parts
-
-    def read(self) -> Tensor:
-        return self.change(self.origin.read().float())
-
-    def rows(self, start: int, stop: int) -> Tensor:
-        return self.change(self.origin.rows(start, stop).float()) if self.by_row else self.read()[start:stop]
-
-    def take(self, rows: list[int]) -> Tensor:
-        return self.change(self.origin.take(rows).float()) if self.by_row else self.read()[rows]
-
-    def written(self) -> Tensor:
-        out = torch.empty(self.shape, dtype=self.dtype)
-        step = 2048 if self.by_row else len(out)
-        for start in range(0, len(out), step):
-            out[start : start + step] = self.rows(start, start + step)
-        return out
-
-
-def changed(stored: Stored, change: Callable[[Tensor], Tensor], by_row: bool) -> Changed:
-    place = stored.file, stored.name, stored.shape, stored.dtype, stored.offset, stored.first
-    return Changed(*place, change=change, origin=stored, by_row=by_row)
 
 
 Store = dict[str, Stored]
@@ -121,7 +90,7 @@ Store = dict[str, Stored]
 
 def open_store(folder: Path) -> Store:
     """Check every weight file's header, and list the tensors."""
-    entry = next((name for name in WEIGHT_FILES if (folder / name).exists()), None)
+    entry = weight_entry([path.name for path in folder.iterdir() if path.exists()])
     if entry is None:
         raise OctavoError(f"{folder} has no weights: none of {', '.join(WEIGHT_FILES)}. Download the model again.")
     index = read_json(folder / entry)["weight_map"] if (names := weight_files(folder, entry)) != [entry] else {}
@@ -131,7 +100,9 @@ def open_store(folder: Path) -> Store:
             # Where two shards hold one name, the index says which counts.
             if stored.name not in store or index.get(stored.name) == name:
                 store[stored.name] = stored
-    if lost := [name for name in index if name not in store]:
+    # One of torchao's pickled tensors is listed as its parts.
+    wholes = {re.sub(r"\._(\w+?)_(qdata|scale)\w*$", r".\1", name) for name in store}
+    if lost := [name for name in index if name not in store and name not in wholes]:
         raise OctavoError(f"{folder / entry} lists {some(lost)}, which no shard holds. Download the model again.")
     return store
 
@@ -171,14 +142,14 @@ def list_file(path: Path) -> list[Stored]:
         if file.read(23) == b"version https://git-lfs":
             raise OctavoError(f"{path} is a Git LFS pointer, not weights. Run `git lfs pull` in its folder.")
     if path.suffix != ".safetensors":
-        return [Stored(path, name, tuple(value.shape), value.dtype, None) for name, value in _unpickle(path).items()]
+        return [Stored(path, name, tuple(value.shape), value.dtype, None) for name, value in unpickle(path)[0].items()]
     try:
         # The library checks the header's size and nesting, and that the tensors fill the file exactly.
         with safe_open(path, "pt", backend="pread"), path.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             start = file.tell()
     except SafetensorError as error:
-        raise _damaged(path, summary(error)) from None
+        raise damaged(path, summary(error)) from None
     header.pop("__metadata__", None)
     if unknown := sorted({item["dtype"] for item in header.values()} - _DTYPES.keys()):
         raise OctavoError(f"{path} holds tensors of type {some(unknown)}. Start from the 16-bit or 32-bit original.")
@@ -188,29 +159,9 @@ def list_file(path: Path) -> list[Stored]:
     ]
 
 
-def _unpickle(path: Path) -> dict[str, Tensor]:
-    try:
-        if zipfile.is_zipfile(path):
-            tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        else:
-            tensors = _unpickle_whole(path, path.stat().st_mtime_ns)
-    except pickle.UnpicklingError:
-        raise OctavoError(
-            f"{path} is damaged, or holds Python objects besides tensors, which Octavo never loads. Use a safetensors "
-            "copy of the model."
-        ) from None
-    except Exception as error:  # A cut or garbled pickle can fail in almost any way.
-        raise _damaged(path, summary(error)) from None
-    if not isinstance(tensors, dict) or not all(isinstance(value, Tensor) for value in tensors.values()):
-        raise OctavoError(f"{path} is not a plain table of tensors. Save the model with save_pretrained.")
-    return tensors
-
-
-@lru_cache(maxsize=1)
-def _unpickle_whole(path: Path, modified: int) -> object:
-    """Files from before torch 1.6 cannot be read in parts, so the latest is kept."""
-    return torch.load(path, map_location="cpu", weights_only=True)
-
-
-def _damaged(path: Path, reason: str) -> OctavoError:
-    return OctavoError(f"{path} is truncated or damaged ({reason}). Download it again.")
+def header_notes(path: Path) -> dict[str, str]:
+    """The text that a file keeps beside its tensors."""
+    if path.suffix != ".safetensors":
+        return unpickle(path)[1]
+    with safe_open(path, "pt", backend="pread") as file:
+        return file.metadata() or {}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from octavo.errors import SourceError
+from octavo.formats.base import Layer
 from octavo.methods import autoround, gptq, rtn, smooth
 from octavo.methods.observe import MIN_TOKENS, Seen, observe, observe_cache
 from octavo.models.families import Site, is_routed
@@ -17,7 +18,6 @@ from octavo.pipeline import products
 from octavo.pipeline.activations import Activations, Feed
 from octavo.pipeline.finite import is_finite, require_finite
 from octavo.pipeline.job import Job, transformed
-from octavo.pipeline.layers import Layer
 from octavo.pipeline.parts import CACHE, Part, Report
 from octavo.pipeline.proof import Witness
 from octavo.progress import Clock
@@ -65,7 +65,7 @@ def quantize_block(job: Job, index: int, stream: Stream | None, witness: Witness
 
     with clock("round"):
         if cached:
-            dtype = job.model.stored(f"{job.model.embedding}.weight").dtype
+            dtype = job.model.dtype
             part.tensors[CACHE] = torch.cat([rtn.scale_for(cached[name], Scheme("fp8"), dtype) for name in "kv"])
         peaks = {name: total.peaks for site, total in seen.items() for name in site.readers}
         for name, weight in _round(job, block, layers, _factors(seen, layers, part.report), stream, part.report, clock):
@@ -137,8 +137,7 @@ def _round(
     weights = {name: block.get_parameter(f"{name}.weight").data for name in layers}
 
     def rounded(schemes: Mapping[str, Scheme]) -> dict[str, QuantizedWeight]:
-        search = recipe.scales == "mse"
-        found = {name: rtn.quantize(weights[name], schemes[name], layers[name].dtype, search=search) for name in layers}
+        found = {name: job.nearest(weights[name], schemes[name], layers[name].dtype) for name in layers}
         for name, values in gptq.solve_all(factors, weights, found):
             found[name] = replace(found[name], codes=to_codes(values, schemes[name]))
         return found

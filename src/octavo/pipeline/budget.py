@@ -4,6 +4,7 @@ Groups are ranked on one text, the moves are measured on a second, and verificat
 """
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, partial
@@ -13,16 +14,17 @@ import torch
 from torch import nn
 
 from octavo.errors import VerdictError
+from octavo.formats.base import Layer
 from octavo.manifest import Budget
 from octavo.measure import divergence, harm, verify
 from octavo.models.families import ATTENTION, fused_group
 from octavo.models.model import Model, Substitute
-from octavo.models.store import Changed, Store, changed
+from octavo.models.store import Store
+from octavo.models.views import Changed, changed
 from octavo.models.walk import Walker
 from octavo.pipeline import parts
 from octavo.pipeline.activations import Activations
 from octavo.pipeline.job import Job
-from octavo.pipeline.layers import Layer
 from octavo.pipeline.workspace import Workspace
 from octavo.progress import Step
 from octavo.runtime.modules import QuantizedLinear, with_fp8_cache
@@ -110,7 +112,11 @@ def _ladder(job: Job, stores: list[Store], work: Workspace, room: int, step: Ste
     shelf.path.unlink()
 
     gains = {group: harms[group, False] - left for (group, moved), left in harms.items() if moved}
-    rest = {group: harms[group, group in gains] for group, _ in harms}
+    # Float doubles a group's bytes, so there a small group goes before a large one that does the same harm.
+    sizes = Counter[str]()
+    for layer in job.layers.values():
+        sizes[fused_group(layer.module)] += math.prod(layer.shape)
+    rest = {group: harms[group, group in gains] / size for group, size in sizes.items()}
     first, second = (sorted(found, key=found.__getitem__, reverse=True) for found in (gains, rest))
     return *((group, str(GENTLE)) for group in first), *((group, FLOAT) for group in second[:-1])
 

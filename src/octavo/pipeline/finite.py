@@ -1,9 +1,18 @@
 """Refusing a model whose weights or activations are not finite."""
 
+import torch
 from torch import Tensor
 
-from octavo.errors import SourceError
+from octavo.errors import OctavoError, SourceError
 from octavo.models.store import Stored
+
+
+def written(stored: Stored) -> Tensor:
+    """The tensor as it goes into a checkpoint."""
+    value = stored.written()
+    if not is_finite(value) and value.dtype == torch.float16 and is_finite(stored.read()):
+        raise OctavoError(f"{stored.name} has values beyond the range of float16. Use --dtype bfloat16.")
+    return require_finite(stored, value)
 
 
 def require_finite(stored: Stored, value: Tensor) -> Tensor:

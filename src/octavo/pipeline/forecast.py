@@ -19,6 +19,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from octavo.files import sha256
+from octavo.formats.base import Layer
 from octavo.measure import divergence, verify
 from octavo.methods import rtn
 from octavo.models.source import Source, fetch
@@ -28,7 +29,6 @@ from octavo.pipeline import budget, needs, shards
 from octavo.pipeline.activations import Feed
 from octavo.pipeline.block import Stream, quantize_block
 from octavo.pipeline.job import Job
-from octavo.pipeline.layers import Layer
 from octavo.pipeline.proof import Witness
 from octavo.pipeline.workspace import sync
 from octavo.progress import Clock, log

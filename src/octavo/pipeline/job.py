@@ -1,37 +1,37 @@
 """Everything that a run will do, worked out and checked before it starts."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 from pathlib import PurePath
 
+import torch
+from torch import Tensor
+
 from octavo.errors import OctavoError, some
+from octavo.formats.base import Format, Layer, Plan
+from octavo.formats.catalogue import FORMATS, is_quantized, require_fit
 from octavo.manifest import Text
 from octavo.measure import verify
-from octavo.methods import rotate
+from octavo.methods import rotate, rtn
 from octavo.models import architecture, kinds
 from octavo.models.families import Site, sites_in
-from octavo.models.model import Model, open_model, owners, unused
+from octavo.models.model import Model, open_model, unused, weight_paths
 from octavo.models.source import Source, fetch
-from octavo.models.store import Changed, Store, open_store
+from octavo.models.store import Store, open_store
+from octavo.models.views import Changed, recast
 from octavo.pipeline import layers
-from octavo.pipeline.layers import Layer
 from octavo.pipeline.resolve import resolve
-from octavo.recipe import Recipe, needs_data
+from octavo.pipeline.sharding import Shard, block_contents, plan_shards
+from octavo.recipe import Recipe, needs_data, scheme_of
+from octavo.scheme import Scheme
 from octavo.texts import documents, tokens
 from octavo.texts.tokens import Samples
+from octavo.weight import QuantizedWeight
 
 # Ranking holds every block's input for these, and runs backwards as well.
 RANKING_SAMPLES, RANKING_LENGTH = 12, 192
-# One shard is in memory while the one before is written.
-SHARD_BYTES = 256 << 20
-
-
-@dataclass(frozen=True)
-class Shard:
-    file: str
-    blocks: list[int]
-    others: list[str]  # tensors that belong to no block
-    nbytes: int  # an estimate
 
 
 @dataclass(frozen=True)
@@ -41,18 +41,30 @@ class Job:
     r1: rotate.Rotation | None
     recipe: Recipe  # resolved
     layers: dict[str, Layer]  # those to quantize, by the name of their weight in the files
+    tables: list[str]  # the embedding and the head, where they are rounded too
     sites: list[list[Site]]  # for each block, those with a reader to quantize
     contents: list[list[str]]  # for each block, its tensors in the files
     shards: list[Shard]
-    calibration: Samples | None
-    budget: tuple[Samples, Samples] | None  # the texts to rank on and to stop on
-    trial: verify.Trial | None
     notes: list[str]
+    calibration: Samples | None = None
+    budget: tuple[Samples, Samples] | None = None  # the texts to rank on and to stop on
+    trial: verify.Trial | None = None
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.recipe.format]
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(self.model, self.layers, self.recipe.kv_cache != "none")
 
     @property
     def staged(self) -> bool:
         """Whether blocks are worked on and saved one by one. Plain rounding is as quick as reading them back."""
         return bool(self.calibration or self.budget) or self.recipe.rotate != "none"
+
+    def nearest(self, weight: Tensor, scheme: Scheme, dtype: torch.dtype) -> QuantizedWeight:
+        return rtn.quantize(weight, scheme, dtype, search=self.recipe.scales == "mse", narrow=self.format.narrow)
 
     def layers_of(self, index: int) -> dict[str, Layer]:
         """A block's layers to quantize, by their names within it."""
@@ -68,7 +80,11 @@ def download(source: Source) -> tuple[Source, Store]:
 def prepare(
     source: Source, recipe: Recipe, verified: bool, get: Callable[[Source], tuple[Source, Store]] = download
 ) -> Job:
-    model = original = _open(source, recipe, get)
+    # What the schemes alone rule out is refused before any download.
+    target, cache = FORMATS[recipe.format], recipe.kv_cache != "none"
+    schemes = {scheme_of(recipe)} | ({Scheme("w8a16", recipe.group_size)} if recipe.max_kl else set())
+    require_fit(target, schemes, cache)
+    model = original = in_dtype(_open(source, recipe, get), recipe.dtype)
     recipe, notes = resolve(model, recipe)
     r1 = None
     if recipe.rotate != "none":
@@ -76,15 +92,26 @@ def prepare(
         r1 = rotate.rotation(width, recipe.seed) if "r1" in recipe.rotate else None
         model = rotate.rotated(model, r1, "r2" in recipe.rotate, recipe.seed)
     chosen, more = layers.choose(model, recipe)
-    notes += more + _model_notes(original)
+    plan = Plan(model, {layer.key: layer for layer in chosen}, cache)
+    require_fit(target, schemes, cache, plan)
+    if recipe.max_kl:
+        gentle = {key: replace(layer, scheme=Scheme("w8a16")) for key, layer in plan.layers.items()}
+        require_fit(target, schemes, cache, replace(plan, layers=gentle))
+    notes += more + _model_notes(original) + target.notes(plan)
 
-    by_weight, quantized = {layer.key: layer for layer in chosen}, {layer.module for layer in chosen}
+    quantized, tables, contents = (
+        {layer.module for layer in chosen},
+        layers.tables(model, recipe),
+        block_contents(model),
+    )
     sites = [_useful_sites(model, block, quantized) for block in model.blocks]
-    owned = owners(model)
-    contents = [[key for key, name in owned.items() if name.startswith(f"{block}.")] for block in model.blocks]
-    shards = _shards(model, by_weight, contents)
-    job = Job(original, model, r1, recipe, by_weight, sites, contents, shards, None, None, None, notes)
+    shards = plan_shards(plan, target, contents, tables)
+    job = Job(original, model, r1, recipe, dict(plan.layers), tables, sites, contents, shards, notes)
     return _with_texts(job, verified) if needs_data(recipe) or recipe.max_kl or verified else job
+
+
+def in_dtype(model: Model, name: str | None) -> Model:
+    return replace(model, store=recast(model.store, model.dtype, getattr(torch, name))) if name else model
 
 
 def _with_texts(job: Job, verified: bool) -> Job:
@@ -158,14 +185,24 @@ def transformed(job: Job, index: int) -> dict[str, str]:
     return {name: keys[name] for name in names}
 
 
+def identity(job: Job) -> str:
+    """A digest of all that decides the blocks, so that only the same job continues from them."""
+    parts = (
+        [version(name) for name in ("octavo", "torch", "transformers")],
+        job.model.source.config,
+        [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in weight_paths(job.model)],
+        job.recipe.model_dump(exclude={"max_memory", "max_kl"}),
+        [samples and (samples.tokens, samples.types) for samples in (job.calibration, *(job.budget or ()))],
+        job.shards,
+    )
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
 def _refuse_quantized(source: Source) -> None:
-    configs = [source.config, *(value for value in source.config.values() if isinstance(value, dict))]
-    if any(
-        config.get(key) for config in configs for key in ("quantization_config", "compression_config", "quantization")
-    ):
+    if is_quantized(source):
         raise OctavoError(
             f"{source.name} is already quantized, and rounding twice loses more than once. Start from the 16-bit or "
-            "32-bit original."
+            "32-bit original, or change only its format with `octavo convert`."
         )
 
 
@@ -176,30 +213,3 @@ def _check_tokens(model: Model, samples: Samples) -> None:
             f"The tokenizer of {model.source.name} gives token {highest}, but the model has only {size}. Use the "
             "tokenizer that the model was trained with."
         )
-
-
-def _shards(model: Model, quantized: dict[str, Layer], contents: list[list[str]]) -> list[Shard]:
-    def nbytes(key: str) -> int:
-        if key not in quantized:
-            return model.store[key].nbytes
-        n, k = quantized[key].shape
-        return n * (k + quantized[key].scheme.groups(k) * quantized[key].dtype.itemsize)
-
-    placed = {key for keys in contents for key in keys} | model.duplicates.keys()
-    # The embedding and head go first: they are quick, so a fault in them shows early.
-    units: list[tuple[int | str, int]] = [(key, nbytes(key)) for key in model.store if key not in placed]
-    units += [(index, sum(map(nbytes, keys))) for index, keys in enumerate(contents)]
-    groups: list[dict[int | str, int]] = [{}]
-    for unit, size in units:
-        if groups[-1] and sum(groups[-1].values()) + size > SHARD_BYTES:
-            groups.append({})
-        groups[-1][unit] = size
-    return [
-        Shard(
-            f"model-{number:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else "model.safetensors",
-            [unit for unit in group if isinstance(unit, int)],
-            [unit for unit in group if isinstance(unit, str)],
-            sum(group.values()),
-        )
-        for number, group in enumerate(groups, 1)
-    ]

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
@@ -11,6 +11,9 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from octavo.errors import OctavoError, some
+from octavo.formats import gguf
+from octavo.formats.base import Layer
+from octavo.formats.catalogue import FORMATS
 from octavo.models.families import ALWAYS_FLOAT, fused_group, is_routed
 from octavo.models.model import Model, linear_shape
 from octavo.recipe import Recipe, scheme_of
@@ -19,23 +22,9 @@ from octavo.scheme import Scheme
 ENGINE_GROUPS = 32, 64, 128
 
 
-@dataclass(frozen=True)
-class Layer:
-    module: str  # its name in the model
-    stored: str  # its name in the files
-    shape: tuple[int, int]  # N, K
-    dtype: torch.dtype
-    transposed: bool  # stored as [K, N], as GPT-2's are
-    scheme: Scheme
-
-    @property
-    def key(self) -> str:
-        return f"{self.stored}.weight"
-
-
 def choose(model: Model, recipe: Recipe) -> tuple[list[Layer], list[str]]:
     """The layers to quantize, and notes for the user."""
-    layers = _candidates(model, scheme_of(recipe))
+    layers = candidates(model, scheme_of(recipe), FORMATS[recipe.format].scale_dtype)
     if not layers:
         raise OctavoError(
             f"The blocks of {model.source.name} have no plain linear layer to quantize. Use another model."
@@ -54,14 +43,25 @@ def choose(model: Model, recipe: Recipe) -> tuple[list[Layer], list[str]]:
         raise OctavoError("--ignore leaves no layer to quantize. Narrow its patterns.")
     if recipe.static and not all(layer.scheme.static for layer in chosen):
         notes.append("The routed experts keep a scale for each token, because vLLM has no static kernel for them.")
-    if recipe.group_size:
+    # A misfit of Q8_0's own size has other remedies, which the format names.
+    if recipe.group_size and (recipe.format, recipe.group_size) != ("gguf", gguf.BLOCK):
         _check_groups(chosen, recipe.group_size)
         if recipe.group_size not in ENGINE_GROUPS:
             notes.append(f"vLLM's usual GPU kernels take groups of 32, 64 or 128, not {recipe.group_size}.")
     return chosen, notes
 
 
-def _candidates(model: Model, scheme: Scheme) -> dict[str, Layer]:
+def tables(model: Model, recipe: Recipe) -> list[str]:
+    """The keys of the embedding and the head where those are rounded too, as llama.cpp's own Q8_0 has them."""
+    if recipe.format != "gguf" or recipe.max_kl:
+        return []
+    ignored = {module for pattern in recipe.ignore for module in _matching(model, pattern)}
+    keys = {name: model.stored_as[f"{name}.weight"] for name in (model.embedding, model.head) if name}
+    kept = {key for name, key in keys.items() if name in ignored or model.store[key].shape[1] % gguf.BLOCK}
+    return sorted(set(keys.values()) - kept)
+
+
+def candidates(model: Model, scheme: Scheme, scale_dtype: torch.dtype | None) -> dict[str, Layer]:
     uses = Counter(model.stored_as.values())
     found = {}
     for block in model.blocks:
@@ -71,7 +71,9 @@ def _candidates(model: Model, scheme: Scheme) -> dict[str, Layer]:
             if shape and key.endswith(".weight") and uses[key] == 1 and not ALWAYS_FLOAT.intersection(name.split(".")):
                 stored = key.removesuffix(".weight")
                 own = replace(scheme, static=False) if is_routed(name) else scheme
-                found[name] = Layer(name, stored, shape, model.store[key].dtype, isinstance(module, Conv1D), own)
+                found[name] = Layer(
+                    name, stored, shape, scale_dtype or model.store[key].dtype, isinstance(module, Conv1D), own
+                )
     return found
 
 

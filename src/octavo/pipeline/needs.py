@@ -7,7 +7,8 @@ from octavo.measure.divergence import LOGIT_ELEMENTS
 from octavo.methods.autoround import STEP_TOKENS
 from octavo.models.model import linear_shape
 from octavo.pipeline import output
-from octavo.pipeline.job import SHARD_BYTES, Job
+from octavo.pipeline.job import Job
+from octavo.pipeline.sharding import SHARD_BYTES
 from octavo.texts.tokens import Samples
 
 # Python with torch and transformers, and what the allocator holds back.
@@ -29,7 +30,7 @@ def room(job: Job) -> int:
 def memory(job: Job) -> int:
     """An estimate of the peak resident set."""
     held = min(room(job), 2 * activation_bytes(job))
-    writing = BASE_BYTES + max(2 * min(SHARD_BYTES, output_bytes(job)), *(shard.nbytes for shard in job.shards))
+    writing = BASE_BYTES + max(2 * min(SHARD_BYTES, output_bytes(job)), *(shard.held for shard in job.shards))
     scoring = [_scoring(job, job.trial.samples, 1)] if job.trial else []
     scoring += [_scoring(job, job.budget[0], 3)] if job.budget else []
     return max(_block_loop(job) + held, writing, *scoring)
@@ -44,7 +45,10 @@ def memory_notes(job: Job) -> list[str]:
 
 def output_bytes(job: Job) -> int:
     """Before an error budget has moved any layer to float."""
-    return sum(shard.nbytes for shard in job.shards) + sum(path.stat().st_size for path in output.copies(job).values())
+    sizes = [shard.nbytes for shard in job.shards] + [path.stat().st_size for path in output.copies(job).values()]
+    if job.recipe.format == "mobilint":
+        sizes += [activation_bytes(job), job.model.stored(f"{job.model.embedding}.weight").nbytes]
+    return sum(sizes)
 
 
 def disk(job: Job) -> int:

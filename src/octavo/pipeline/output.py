@@ -1,57 +1,78 @@
 """The files that turn shards into a checkpoint: config, index, side files, manifest and card."""
 
 import shutil
+from collections import Counter
 from copy import deepcopy
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from octavo import manifest
 from octavo.errors import some
 from octavo.files import sha256, write_json
-from octavo.formats import compressed_tensors
-from octavo.manifest import MANIFEST, Budget, Experts, Manifest, Rounding, Tensors, Verification
+from octavo.formats import gguf, mobilint
+from octavo.formats.naming import float_layers
+from octavo.formats.reading import CONFIG_KEYS
+from octavo.manifest import MANIFEST, Budget, Experts, Manifest, Rounding, Tensors
 from octavo.measure import card
 from octavo.methods.observe import MIN_TOKENS
-from octavo.models.source import side_files
-from octavo.models.store import Changed, list_file
+from octavo.models.model import is_tied, weight_paths
+from octavo.models.source import FORMAT_FILES, GGUF_FILE, side_files
+from octavo.models.store import list_file
+from octavo.models.views import Changed
 from octavo.pipeline.job import Job, transformed
-from octavo.pipeline.loaders import float_layers, ignore_list, targets, transformers_fault
 from octavo.pipeline.parts import Report
 
 
 def copies(job: Job) -> dict[str, Path]:
     """The source's files that are copied byte for byte, by their names in the output."""
     source = job.model.source
-    found = {name: source.folder / name for name in side_files(source.listed) if name not in ("config.json", MANIFEST)}
+    names = [name for name in side_files(source.listed) if name not in ("config.json", MANIFEST, *FORMAT_FILES)]
     # Any letter case, because some file systems would take readme.md for our card.
-    return {card.SOURCE_CARD if name.lower() == card.CARD.lower() else name: path for name, path in found.items()}
+    cards = [name for name in names if name.lower() == card.CARD.lower()]
+    found = {name: source.folder / name for name in names if name not in cards}
+    # A checkpoint of ours already has its original's card, and its own would be out of date.
+    return ({card.SOURCE_CARD: source.folder / cards[0]} if cards and MANIFEST not in source.listed else {}) | found
 
 
 def make_loadable(job: Job, folder: Path) -> None:
     for name, path in copies(job).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, folder / name)
+    listed = [shard for shard in job.shards if shard.file != GGUF_FILE]
+    written = [stored for shard in listed for stored in list_file(folder / shard.file)]
+    files = job.format.describe(job.plan, written)
+    files["config.json"] = _config(job) | files.get("config.json", {})
     if len(job.shards) > 1:
-        written = [stored for shard in job.shards for stored in list_file(folder / shard.file)]
-        index = {
+        files[f"{job.format.stem}.safetensors.index.json"] = {
             "metadata": {"total_size": sum(stored.nbytes for stored in written)},
             "weight_map": {stored.name: stored.file.name for stored in written},
         }
-        write_json(folder / "model.safetensors.index.json", index)
-    # Edited as JSON: transformers 5 would rename keys such as rope_theta, which version 4 then misses in silence.
-    config, chosen = deepcopy(job.model.source.config), list(job.layers.values())
-    config["quantization_config"] = compressed_tensors.config(
-        targets(job.model, chosen), ignore_list(job.model, chosen), cache=job.recipe.kv_cache != "none"
-    )
-    if job.r1 and job.model.skeleton.config.tie_word_embeddings:
+    for name, value in files.items():
+        write_json(folder / name, value)
+    if job.format is mobilint.FORMAT and job.calibration:
+        mobilint.write_inputs(job.model, job.calibration.tokens, folder)
+
+
+def _config(job: Job) -> dict[str, Any]:
+    """Edited as JSON: transformers 5 would rename keys such as rope_theta, which version 4 then misses in silence."""
+    config = deepcopy(job.model.source.config)
+    for part in [config, *(value for value in config.values() if isinstance(value, dict))]:
+        for key in CONFIG_KEYS:
+            part.pop(key, None)
+        part |= {key: job.recipe.dtype for key in ("dtype", "torch_dtype") if job.recipe.dtype and key in part}
+    if job.recipe.dtype and "torch_dtype" not in config:
+        config["dtype"] = job.recipe.dtype
+    if getattr(job.model.skeleton.config, "tie_word_embeddings", False) and job.model.head and not is_tied(job.model):
         for part in config, config.get("text_config", {}):
             part["tie_word_embeddings"] = False
-    write_json(folder / "config.json", config)
+    return config
 
 
 def loader_notes(job: Job) -> list[str]:
-    fault = transformers_fault(job.model, list(job.layers.values()))
-    return [f"Do not load this checkpoint with transformers: {fault}. Use vLLM or octavo.load."] if fault else []
+    fault = job.format.transformers_fault(job.plan)
+    others = " or ".join(card.LOADERS[name] for name in job.format.loaders if name != "transformers")
+    return [f"Do not load this checkpoint with transformers: {fault}. Use {others}."] if fault else []
 
 
 def _account(job: Job) -> Tensors:
@@ -59,10 +80,14 @@ def _account(job: Job) -> Tensors:
     model = job.model
     changed = [key for index in range(len(model.blocks)) for key in transformed(job, index).values()]
     changed += [key for key, stored in model.store.items() if isinstance(stored, Changed)]
-    listed = {*changed, *job.layers, *model.duplicates}
+    quantized = dict.fromkeys([*job.layers, *job.tables])
+    loaded = {*model.stored_as.values(), *model.duplicates}
+    left_out = [key for key in model.store if key not in loaded] if job.format is gguf.FORMAT else []
+    listed = {*changed, *quantized, *model.duplicates, *left_out}
     groups = {
-        "quantized": list(job.layers),
-        "rescaled": [key for key in changed if key not in job.layers],
+        "quantized": list(quantized),
+        "rescaled": [key for key in changed if key not in quantized],
+        "left_out": left_out,
         "copied": [key for key in model.store if key not in listed],
     }
     # Under the source's names, where all the experts of a stack have one.
@@ -89,38 +114,39 @@ def _rounding(job: Job, reports: list[Report]) -> tuple[Rounding | None, list[st
     return Rounding(damped=damped, nearest=nearest, losses=losses), notes
 
 
-def describe(
-    job: Job,
-    folder: Path,
-    hashes: dict[str, str],
-    verification: Verification | None,
-    reports: list[Report],
-    budget: Budget | None,
-    seconds: dict[str, float],
-) -> Manifest:
-    """Write the manifest and the card. `hashes` are those already known."""
-    model, source = job.model, job.model.source
-    weights = {stored.file for stored in model.store.values()}
-    used = {*weights, *copies(job).values(), source.folder / "config.json"}
-    floats = float_layers(model, list(job.layers.values()))
+def source_of(job: Job) -> manifest.Source:
+    model = job.model
+    return manifest.Source(
+        name=model.source.name,
+        revision=model.source.revision,
+        model_type=model.skeleton.config.model_type,
+        model_class=type(model.skeleton).__name__,
+        family=model.family.name if model.family else None,
+        weights_bytes=sum(path.stat().st_size for path in weight_paths(model)),
+    )
+
+
+def history(job: Job, reports: list[Report], budget: Budget | None) -> dict[str, Any]:
+    """The part of the manifest that says how the model was quantized."""
+    rounding, notes = _rounding(job, reports)
+    texts = job.calibration.sources if job.calibration else []
+    done = {"source": source_of(job), "recipe": job.recipe, "calibration": texts, "experts": _experts(reports)}
+    return done | {"rounding": rounding, "budget": budget, "notes": notes}
+
+
+def describe(job: Job, folder: Path, hashes: dict[str, str], seconds: dict[str, float], **facts: Any) -> Manifest:
+    """Write the manifest and the card. `hashes` are those already known, and `facts` are fields of the manifest."""
+    source, warnings = job.model.source, loader_notes(job)
+    used = {*weight_paths(job.model), *copies(job).values(), source.folder / "config.json"}
+    schemes = {layer.stored: str(layer.scheme) for layer in job.layers.values()}
+    schemes |= dict.fromkeys(float_layers(job.plan), "float")
+    if job.model.head and job.model.stored_as[f"{job.model.head}.weight"] in job.tables:
+        schemes[job.model.head] = str(gguf.SCHEME)
     paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
-    rounding, rounding_notes = _rounding(job, reports)
-    warnings = loader_notes(job)
     record = Manifest(
-        source=manifest.Source(
-            name=source.name,
-            revision=source.revision,
-            model_type=model.skeleton.config.model_type,
-            model_class=type(model.skeleton).__name__,
-            family=model.family.name if model.family else None,
-            weights_bytes=sum(path.stat().st_size for path in weights),
-        ),
-        recipe=job.recipe,
-        calibration=job.calibration.sources if job.calibration else [],
-        layers={layer.stored: str(layer.scheme) for layer in job.layers.values()} | dict.fromkeys(floats, "float"),
-        experts=_experts(reports),
-        rounding=rounding,
-        budget=budget,
+        format=job.recipe.format,
+        kind=job.model.kind,
+        layers=schemes,
         tensors=_account(job),
         weights_bytes=sum((folder / shard.file).stat().st_size for shard in job.shards),
         files={
@@ -128,12 +154,13 @@ def describe(
             for name, path in paths.items()
         },
         files_left_out=[n for n in source.listed if source.folder / n not in used and not n.endswith(".index.json")],
-        verification=verification,
-        loaders=["octavo", "vllm", *([] if warnings else ["transformers"])],
-        notes=job.notes + rounding_notes + warnings,
+        loaders=[name for name in job.format.loaders if name != "transformers" or not warnings],
+        notes=job.notes + facts.pop("notes", []) + warnings,
         seconds={stage: round(taken, 2) for stage, taken in seconds.items()},
         versions={name: version(name) for name in ("octavo", "torch", "transformers", "safetensors")},
+        **facts,
     )
-    (folder / card.CARD).write_text(card.render(record, folder), encoding="utf-8", errors="replace")
+    usual = Counter(layer.scheme for layer in job.layers.values()).most_common(1)[0][0]
+    (folder / card.CARD).write_text(card.render(record, usual, folder), encoding="utf-8", errors="replace")
     write_json(folder / MANIFEST, record.model_dump(mode="json"))
     return record

@@ -7,8 +7,8 @@ from pathlib import Path
 from pydantic import BaseModel
 from torch import Tensor
 
+from octavo.formats.base import Layer
 from octavo.models.store import Store, list_file
-from octavo.pipeline.layers import Layer
 from octavo.pipeline.workspace import Workspace
 from octavo.scheme import Scheme
 from octavo.weight import QuantizedWeight

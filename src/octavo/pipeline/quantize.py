@@ -1,9 +1,7 @@
 """`octavo.quantize`: check, work, verify, and only then publish."""
 
-import hashlib
 import math
 import os
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +12,11 @@ from octavo.errors import OctavoError, VerdictError, explain
 from octavo.kernels import cpu
 from octavo.manifest import Budget, Manifest, Verification
 from octavo.measure import divergence, verify
+from octavo.models.model import open_model
 from octavo.models.source import locate
+from octavo.models.store import open_store
 from octavo.pipeline import blocks, budget, forecast, needs, output, parts, shards
-from octavo.pipeline.job import Job, download, prepare
+from octavo.pipeline.job import Job, download, identity, prepare
 from octavo.pipeline.workspace import Workspace, check_output, workspace
 from octavo.progress import Clock, Step, log
 from octavo.recipe import Recipe
@@ -75,7 +75,7 @@ def _quantize(
         log.warning("%s", note)
     if dry_run:
         return {**forecast.forecast(job, target, clock), "notes": notes}
-    with workspace(target, _identity(job)) as work:
+    with workspace(target, identity(job)) as work:
         try:
             record = _run(job, work, clock)
             work.publish(overwrite)
@@ -122,13 +122,18 @@ def _run(job: Job, work: Workspace, clock: Clock) -> Manifest:
             with clock("verify"):
                 verification = _verify(job, job.trial, work.model, step)
         step("Writing the card", 0)
-        reports = parts.reports(work, count)
-        return output.describe(job, work.model, hashes, verification, reports, settled, clock.seconds)
+        history = output.history(job, parts.reports(work, count), settled)
+        return output.describe(job, work.model, hashes, clock.seconds, verification=verification, **history)
 
 
 def _verify(job: Job, trial: verify.Trial, folder: Path, step: Step) -> Verification:
-    written = open_checkpoint(locate(folder), job.model.kind)
-    result = verify.verify_checkpoint(job.original, written, trial, step)
+    try:
+        source, kind = locate(folder), job.model.kind
+        floats = job.recipe.format == "mobilint"
+        written = open_model(source, open_store(folder), kind) if floats else open_checkpoint(source, kind)
+        result = verify.verify_checkpoint(job.original, written, trial, step)
+    except OctavoError as error:
+        raise VerdictError(f"Verification failed: the files do not reload. {error}") from None
     found = verify.failure(result)
     if found is None:
         return result
@@ -152,17 +157,3 @@ def _remedy(recipe: Recipe, worst: str) -> str:
     options = [] if recipe.scheme == "w8a16" else ["--scheme w8a16"]
     options += [] if recipe.kv_cache == "none" else ["--kv-cache none"]
     return f"Try {' or '.join([*options, f'--ignore {worst}'])}"
-
-
-def _identity(job: Job) -> str:
-    """A digest of all that decides the blocks, so that only the same job continues from them."""
-    weights = sorted({stored.file for stored in job.model.store.values()})
-    parts = (
-        [version(name) for name in ("octavo", "torch", "transformers")],
-        job.model.source.config,
-        [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in weights],
-        job.recipe.model_dump(exclude={"max_memory", "max_kl"}),
-        [samples and (samples.tokens, samples.types) for samples in (job.calibration, *(job.budget or ()))],
-        job.shards,
-    )
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()

@@ -4,10 +4,11 @@ from typing import Any
 
 from octavo.errors import OctavoError
 from octavo.files import size_text
+from octavo.formats import gguf
 from octavo.methods import rotate
 from octavo.models import architecture
 from octavo.models.cache import attention_layers
-from octavo.models.model import Model
+from octavo.models.model import Model, is_tied
 from octavo.recipe import STEPS, Recipe, needs_data
 
 
@@ -24,6 +25,8 @@ def resolve(model: Model, recipe: Recipe) -> tuple[Recipe, list[str]]:
     elif recipe.rotate != "none":
         done["rotate"], notes = _rotations(model, recipe.rotate)
 
+    if recipe.format == "gguf":
+        done["group_size"] = recipe.group_size or gguf.BLOCK
     tuned = done.get("method", recipe.method) == "autoround"
     done["steps"] = (recipe.steps or STEPS) if tuned else None
     if recipe.steps and recipe.method != "autoround":
@@ -61,7 +64,7 @@ def _rotations(model: Model, asked: str) -> tuple[str, list[str]]:
     obstacles = {name: reason for name, reason in rotate.obstacles(model).items() if name in asked}
     notes = [f"{name.upper()} is left out for this model: {reason}." for name, reason in obstacles.items()]
     valid = "".join(name for name in ("r1", "r2") if name in asked and name not in obstacles)
-    if "r1" in valid and rotate.is_tied(model):
+    if "r1" in valid and is_tied(model):
         extra = size_text(model.stored(f"{model.embedding}.weight").nbytes)
         without = "" if model.family and model.family.no_r2 else " --rotate r2 keeps the tie."
         notes.append(f"R1 unties the head from the embedding, which adds {extra} to the checkpoint.{without}")

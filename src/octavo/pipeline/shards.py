@@ -1,21 +1,26 @@
 """Writing the checkpoint's tensors, a shard at a time."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import lru_cache
 
+import torch
 from torch import Tensor
 
 from octavo.files import sha256
-from octavo.formats import compressed_tensors
-from octavo.methods import rtn
+from octavo.formats import compressed_tensors, gguf
 from octavo.models.cache import attention_layers
 from octavo.models.families import ATTENTION
-from octavo.models.store import Store, Stored, read_ahead
+from octavo.models.store import Store, read_ahead
+from octavo.models.views import Quantized
 from octavo.pipeline import parts
 from octavo.pipeline.blocks import ROUNDING_COST
-from octavo.pipeline.finite import require_finite
-from octavo.pipeline.job import SHARD_BYTES, Job, Shard
+from octavo.pipeline.finite import require_finite, written
+from octavo.pipeline.job import Job
+from octavo.pipeline.sharding import SHARD_BYTES, Shard
 from octavo.pipeline.workspace import Workspace
 from octavo.progress import Clock, Step
+from octavo.weight import QuantizedWeight
 
 
 def remaining(job: Job, work: Workspace) -> list[Shard]:
@@ -28,18 +33,17 @@ def cost(job: Job, index: int) -> float:
 
 def write_shards(job: Job, work: Workspace, shards: list[Shard], step: Step, clock: Clock) -> dict[str, str]:
     """Gives each shard's SHA-256. A shard is written and hashed while the next is made."""
-    model = job.model
+    if job.format is gguf.FORMAT:
+        with clock("write"):
+            return {shard.file: _write_gguf(job, work, shard, step) for shard in shards}
     hashes: dict[str, Future[str]] = {}
     with clock("write"), ThreadPoolExecutor(1) as writer:
         for shard in shards:
-            tensors = {key: _copy(model.store[key]) for key in shard.others}
+            tensors = job.format.encode(job.plan, {key: item(job, key, {}) for key in shard.others})
             for index in shard.blocks:
-                doing = "Writing" if job.staged else "Quantizing"
-                step(f"{doing} block {index + 1} of {len(model.blocks)}", cost(job, index))
-                if not job.staged and index + 1 < len(model.blocks):
-                    read_ahead(model.store[key] for key in job.contents[index + 1])
+                part = _open_block(job, work, index, step)
                 with clock("write" if job.staged else "round"):
-                    tensors |= block_tensors(job, index, parts.open_part(work, index) if job.staged else {})
+                    tensors |= block_tensors(job, index, part)
             for earlier in hashes.values():
                 earlier.result()
             hashes[shard.file] = writer.submit(_write, job, work, shard, tensors)
@@ -50,9 +54,28 @@ def write_shards(job: Job, work: Workspace, shards: list[Shard], step: Step, clo
     return {file: future.result() for file, future in hashes.items()}
 
 
+def _open_block(job: Job, work: Workspace, index: int, step: Step) -> Store:
+    step(f"Writing block {index + 1} of {len(job.contents)}", cost(job, index))
+    if not job.staged and index + 1 < len(job.contents):
+        read_ahead(job.model.store[key] for key in job.contents[index + 1])
+    return parts.open_part(work, index) if job.staged else {}
+
+
 def _write(job: Job, work: Workspace, shard: Shard, tensors: dict[str, Tensor]) -> str:
-    work.save(work.model / shard.file, tensors)
+    work.save(work.model / shard.file, tensors, job.format.header(job.plan))
     tensors.clear()
+    return _finish(job, work, shard)
+
+
+def _write_gguf(job: Job, work: Workspace, shard: Shard, step: Step) -> str:
+    block_of = {key: index for index, keys in enumerate(job.contents) for key in keys}
+    part = lru_cache(1)(lambda index: {} if index is None else _open_block(job, work, index, step))
+    with work.drafting(work.model / shard.file) as draft:
+        gguf.write(job.plan, draft, {*job.layers, *job.tables}, lambda key: item(job, key, part(block_of.get(key))))
+    return _finish(job, work, shard)
+
+
+def _finish(job: Job, work: Workspace, shard: Shard) -> str:
     # Another budget can start from the same blocks.
     for index in [] if job.budget else shard.blocks:
         work.part(index).unlink(missing_ok=True)
@@ -60,25 +83,28 @@ def _write(job: Job, work: Workspace, shard: Shard, tensors: dict[str, Tensor]) 
 
 
 def block_tensors(job: Job, index: int, part: Store) -> dict[str, Tensor]:
-    """What is stored for one block: from its part or, for plain rounding, from the source."""
-    tensors: dict[str, Tensor] = {}
-    for key in job.contents[index]:
-        stored, layer = part.get(key) or job.model.store[key], job.layers.get(key)
-        if not layer:
-            tensors[key] = _copy(stored)
-            continue
-        if part:
-            weight = parts.weight(part, layer)
-        else:
-            value = stored.read().T if layer.transposed else stored.read()
-            weight = rtn.quantize(value, layer.scheme, layer.dtype, search=job.recipe.scales == "mse")
-            require_finite(stored, weight.scales)
-        tensors |= compressed_tensors.tensors(layer.stored, weight, layer.transposed)
+    items = {key: item(job, key, part) for key in job.contents[index]}
     if parts.CACHE in part:
         attention = attention_layers(job.model)[f"{job.model.blocks[index]}.{ATTENTION}"]
-        tensors |= compressed_tensors.cache_tensors(attention, part[parts.CACHE].read())
-    return tensors
+        scales = [scale.clone() for scale in part[parts.CACHE].read().split(1)]
+        items |= zip(compressed_tensors.cache_keys(attention), scales, strict=True)
+    return job.format.encode(job.plan, items)
 
 
-def _copy(stored: Stored) -> Tensor:
-    return require_finite(stored, stored.written())
+def item(job: Job, key: str, part: Store) -> Tensor | QuantizedWeight:
+    """One tensor in no format yet: from its block's part, from a checkpoint that is converted, or rounded here."""
+    stored, layer = part.get(key) or job.model.store[key], job.layers.get(key)
+    if not layer and key not in job.tables:
+        return written(stored)
+    if layer and part:
+        return parts.weight(part, layer)
+    if layer and isinstance(stored, Quantized):
+        weight = stored.weight().regrouped(layer.scheme.group_size)
+        # Loaders bring scales to the model's dtype. Done here, that rounding is measured.
+        cast = job.recipe.dtype and job.format is compressed_tensors.FORMAT
+        return replace(weight, scales=weight.scales.to(stored.dtype)) if cast else weight
+    value = stored.read().T if layer and layer.transposed else stored.read()
+    scheme, dtype = (layer.scheme, layer.dtype) if layer else (gguf.SCHEME, torch.float16)
+    weight = job.nearest(value, scheme, dtype)
+    require_finite(stored, weight.scales)
+    return weight

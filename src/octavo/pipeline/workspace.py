@@ -56,24 +56,27 @@ class Workspace:
     def report(self, block: int) -> Path:
         return self.root / f"block-{block}.json"
 
-    def note(self, path: Path, record: BaseModel) -> None:
-        """Write a JSON file whole or not at all."""
-        draft = self.root / "draft.json"
-        draft.write_text(record.model_dump_json(), encoding="utf-8")
-        sync(draft)
-        draft.replace(path)
-
-    def save(self, path: Path, tensors: Mapping[str, Tensor]) -> None:
-        """Write a safetensors file whole or not at all."""
-        draft = self.root / "draft"
-        try:
-            save_file({name: value.contiguous() for name, value in tensors.items()}, draft, {"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(summary(error)) from None
+    @contextmanager
+    def drafting(self, path: Path) -> Iterator[Path]:
+        """A file to write, which becomes `path` whole or not at all."""
+        draft = self.root / f"draft{path.suffix}"
+        yield draft
         # safetensors lets only the owner read its files, which locks out a server that runs as another user.
         shutil.copymode(self.root / _JOB, draft)
         sync(draft)
         draft.replace(path)
+
+    def note(self, path: Path, record: BaseModel) -> None:
+        with self.drafting(path) as draft:
+            draft.write_text(record.model_dump_json(), encoding="utf-8")
+
+    def save(self, path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, str] | None = None) -> None:
+        with self.drafting(path) as draft:
+            try:
+                whole = {name: value.contiguous() for name, value in tensors.items()}
+                save_file(whole, draft, {"format": "pt", **(header or {})})
+            except SafetensorError as error:
+                raise OSError(summary(error)) from None
 
     def size(self) -> int:
         return sum(path.stat().st_size for path in self.root.rglob("*") if path.is_file())
@@ -148,7 +151,7 @@ def workspace(out: Path, job: str) -> Iterator[Workspace]:
     finally:
         _restore(work)
         # The model's folder is gone once it is published.
-        if work.model.exists() and (any(work.model.glob("*.safetensors")) or work.report(0).exists()):
+        if work.model.exists() and (any(work.model.iterdir()) or work.report(0).exists()):
             log.info("The work so far is kept in %s; the same command continues from it.", work.root)
         else:
             shutil.rmtree(work.root)

@@ -8,27 +8,25 @@ from typing import Any, NoReturn, cast
 import torch
 from torch import nn
 from transformers import GenerationConfig, PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
-from octavo.errors import OctavoError
+from octavo.errors import OctavoError, some
 from octavo.files import read_json
-from octavo.formats import compressed_tensors
+from octavo.formats.checkpoint import cache_scales, open_weights
 from octavo.kernels import cpu
-from octavo.models import kinds
-from octavo.models.cache import attention_layers
 from octavo.models.fill import embed, fill
-from octavo.models.model import Model, Substitute, linear_shape, open_model
-from octavo.models.source import Source, fetch, locate
-from octavo.models.store import Store, open_store
+from octavo.models.model import Model, Substitute, linear_shape
+from octavo.models.source import Source, locate
+from octavo.models.views import Quantized
+from octavo.progress import log
 from octavo.recipe import Kind
-from octavo.runtime.modules import Head, QuantizedLinear, with_fp8_cache
-from octavo.scheme import Scheme
+from octavo.runtime.modules import DequantizedLinear, Head, QuantizedLinear, with_fp8_cache
 
 
 def load(checkpoint: str | os.PathLike[str], device: str | torch.device = "auto") -> PreTrainedModel:
     """A transformers model whose linear layers stay 8-bit and run on Octavo's kernels.
 
-    `checkpoint` is a folder or a Hub id. Activations are float32; the embedding and head keep their stored dtype.
+    `checkpoint` is a folder or a Hub id, in any format that Octavo reads.
+    Activations are float32; the embedding and head keep their stored dtype.
     """
     if str(device) not in ("auto", "cpu"):
         raise OctavoError(
@@ -38,29 +36,31 @@ def load(checkpoint: str | os.PathLike[str], device: str | torch.device = "auto"
 
 
 def open_checkpoint(source: Source, kind: Kind | None = None) -> Model:
-    # Both can refuse, which they should do before any download.
-    cpu.chosen()
-    compressed_tensors.layers(source.config, {})
-    source = fetch(source)
-    store = open_store(source.folder)
-    layers = compressed_tensors.layers(source.config, store)
-    substitutes: dict[str, Substitute] = {name: partial(_layer, store, name, scheme) for name, scheme in layers.items()}
-    model = open_model(source, store, kind or kinds.detect(source) or "generator", substitutes)
-    if not compressed_tensors.has_cache(source.config):
-        return model
-    caches = {
-        name: partial(with_fp8_cache, compressed_tensors.read_cache(store, stored))
-        for name, stored in attention_layers(model).items()
-    }
-    return replace(model, substitutes=model.substitutes | caches)
+    """The checkpoint, with its quantized layers on our kernels where they have the scheme."""
+    cpu.chosen()  # It can refuse, which it should do before any download.
+    model, _ = open_weights(source, kind)
+    substitutes: dict[str, Substitute] = {}
+    lacking: dict[str, list[str]] = {}
+    for parameter, key in model.stored_as.items():
+        name, stored = parameter.removesuffix(".weight"), model.store[key]
+        if isinstance(stored, Quantized) and name not in (model.head, model.embedding):
+            if linear_shape(model.skeleton.get_submodule(name)):
+                substitutes[name] = partial(_layer, stored)
+            if name not in substitutes or not stored.scheme.native:
+                lacking.setdefault(str(stored.scheme), []).append(name)
+    for scheme, names in lacking.items():
+        log.warning(
+            "Octavo has no kernel for %s in %s, so they run dequantized, with the memory and speed of float32.",
+            scheme,
+            some(names, 1),
+        )
+    substitutes |= {name: partial(with_fp8_cache, scales) for name, scales in cache_scales(model).items()}
+    return replace(model, substitutes=substitutes)
 
 
-def _layer(store: Store, name: str, scheme: Scheme, original: nn.Module) -> nn.Module:
-    shape = linear_shape(original)
-    if shape is None:
-        raise OctavoError(f"{name} is quantized, but is not a linear layer. Run `octavo quantize` on the original.")
-    weight = compressed_tensors.read(store, name, scheme, shape, transposed=isinstance(original, Conv1D))
-    return QuantizedLinear(weight, cast(nn.Parameter | None, original.bias))
+def _layer(stored: Quantized, original: nn.Module) -> nn.Module:
+    module = QuantizedLinear if stored.scheme.native else DequantizedLinear
+    return module(stored.weight(), cast(nn.Parameter | None, original.bias))
 
 
 def assemble(model: Model) -> PreTrainedModel:

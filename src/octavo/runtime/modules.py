@@ -1,11 +1,14 @@
 """The modules that stand in for transformers' own in a loaded model."""
 
+from collections.abc import Iterable
+
+import torch
 from torch import Tensor, nn
 
 from octavo.kernels import cpu
 from octavo.models import cache
 from octavo.scheme import Scheme
-from octavo.weight import QuantizedWeight, to_codes
+from octavo.weight import QuantizedWeight, limit, to_codes
 
 
 class QuantizedLinear(nn.Module):
@@ -34,6 +37,36 @@ class QuantizedLinear(nn.Module):
         return f"{self.in_features}, {self.out_features}, scheme={self.packed.scheme}, kernel={self.packed.kernel}"
 
 
+class DequantizedLinear(nn.Module):
+    """For a scheme that the kernels lack. The weight is float32, and activations are still rounded as it says."""
+
+    def __init__(self, weight: QuantizedWeight, bias: nn.Parameter | None) -> None:
+        super().__init__()
+        self.out_features, self.in_features = weight.codes.shape
+        self.weight, self.bias = nn.Parameter(weight.dequantize(), False), bias
+        self.scheme, self.input_scale, self.input_zero = weight.scheme, weight.input_scale, weight.input_zero
+
+    def forward(self, x: Tensor) -> Tensor:
+        rounded = x if self.scheme.weight_only else self._rounded(x.float()).to(x.dtype)
+        return nn.functional.linear(rounded, self.weight, self.bias)
+
+    def _rounded(self, x: Tensor) -> Tensor:
+        scheme, zero = self.scheme, torch.zeros(1) if self.input_zero is None else self.input_zero.float()
+        x = x.unflatten(-1, (scheme.groups(self.in_features) if scheme.block else 1, -1))
+        if self.input_scale is not None:
+            scale = self.input_scale.float()
+        elif scheme.shifted:
+            low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
+            scale = ((high - low) / 255).clamp_min(1e-30)
+            zero = (-128 - low / scale).round()
+        else:
+            scale = (x.abs().amax(-1, keepdim=True) / limit(scheme)).clamp_min(1e-30)
+        return ((to_codes(x / scale + zero, scheme).float() - zero) * scale).flatten(-2)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}, scheme={self.scheme}"
+
+
 class Head(nn.Linear):
     """An output head that keeps its stored dtype and gives float32 logits."""
 
@@ -47,12 +80,12 @@ class Head(nn.Linear):
         return logits if self.bias is None else logits + self.bias
 
 
-def with_fp8_cache(scales: Tensor, attention: nn.Module) -> nn.Module:
+def with_fp8_cache(scales: Iterable[Tensor], attention: nn.Module) -> nn.Module:
     """Round keys and values as an FP8 cache does. They stay floats, so this shows the loss and saves no memory."""
-    k_scale, v_scale = scales.float().tolist()
+    k_scale, v_scale = (scale.float() for scale in scales)
 
-    def rounded(states: Tensor, scale: float) -> Tensor:
-        return to_codes(states / scale, Scheme("fp8")).to(states.dtype) * scale
+    def rounded(states: Tensor, scale: Tensor) -> Tensor:
+        return to_codes(states / scale, Scheme("fp8")).float().mul_(scale).to(states.dtype)
 
     cache.tap(attention, lambda keys, values: (rounded(keys, k_scale), rounded(values, v_scale)))
     return attention

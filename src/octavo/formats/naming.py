@@ -1,23 +1,30 @@
-"""Telling other programs which layers stay float, and telling the user which programs can load the result."""
+"""The names under which other programs look for a layer, to tell them its scheme or that it stays float."""
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from octavo.formats.base import Plan
 from octavo.models import architecture, names
-from octavo.models.experts import Experts
 from octavo.models.families import fused_group, is_routed
 from octavo.models.model import Model
-from octavo.pipeline.layers import Layer
 from octavo.scheme import Scheme
 
 _PREFIXES = r"((model|language_model|bert|roberta)\.)*"
+_FUSED_AS = {
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
+    **dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj"),
+    **dict.fromkeys(("in_proj_qkv", "in_proj_z"), "in_proj_qkvz"),
+    **dict.fromkeys(("in_proj_b", "in_proj_a"), "in_proj_ba"),
+}
 
 
-def float_layers(model: Model, chosen: list[Layer]) -> list[str]:
+def float_layers(plan: Plan) -> list[str]:
     """The linear layers that stay float, by their names in the files. Some only vLLM builds, such as a draft head."""
+    model, chosen = plan.model, plan.layers.values()
     modules = model.skeleton.named_modules(remove_duplicate=False)
     tables = {model.stored_as.get(f"{name}.weight") for name, module in modules if isinstance(module, nn.Embedding)}
     others = tables | {f"{layer.stored}.weight" for layer in chosen}
@@ -26,12 +33,13 @@ def float_layers(model: Model, chosen: list[Layer]) -> list[str]:
     return found if not model.head or model.stored_as[f"{model.head}.weight"] not in tables else [*found, model.head]
 
 
-def ignore_list(model: Model, chosen: list[Layer]) -> list[str]:
+def ignore_list(plan: Plan) -> list[str]:
     """Every name under which a loader might look for a linear layer that stays float."""
+    model, chosen = plan.model, plan.layers.values()
     quantized = {name for layer in chosen for name in (layer.module, layer.stored)}
     modules = model.skeleton.named_modules(remove_duplicate=False)
     built = [name for name, module in modules if isinstance(module, nn.Linear | Conv1D) and name not in quantized]
-    found = [*built, *float_layers(model, chosen)]
+    found = [*built, *float_layers(plan)]
 
     if model.kind != "generator" or model.language:
         # Such files are also loaded into other classes, which have another prefix and may add a head.
@@ -39,10 +47,7 @@ def ignore_list(model: Model, chosen: list[Layer]) -> list[str]:
         found += [_under_any_prefix(name) for name in built if name.startswith(inside)]
         found += [] if architecture.is_encoder(model.skeleton.config) else ["lm_head"]
 
-    # Engines rename and fuse what is inside a vision tower or a draft head, so each is also covered whole.
-    towers = [name.rpartition(".")[2] for name in model.towers]
-    towers += ["mtp"] if any(key.startswith("mtp.") for key in model.store) else []
-    found += [rf"re:{_PREFIXES}{re.escape(tower)}\..*" for tower in towers]
+    found += [f"re:{pattern}" for pattern in tower_patterns(model)]
     # vLLM asks about experts one by one, even where they are stored stacked.
     for parameter, key in model.stored_as.items():
         if key in model.store and len(model.store[key].shape) == 3 and (stack := re.match(r".*experts\.", parameter)):
@@ -50,44 +55,74 @@ def ignore_list(model: Model, chosen: list[Layer]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def targets(model: Model, chosen: list[Layer]) -> dict[Scheme, list[str]]:
+def targets(plan: Plan) -> dict[Scheme, list[str]]:
     """Each scheme's layers. The commonest takes every linear layer that no other names."""
+    model, chosen = plan.model, plan.layers.values()
     usual = Counter(layer.scheme for layer in chosen).most_common(1)[0][0]
     found = {usual: ["Linear"]}
     for layer in (layer for layer in chosen if layer.scheme != usual):
         names = [layer.module, layer.stored]
         if is_routed(layer.module):
-            names = [rf"re:{_PREFIXES}{_without_prefix(fused_group(name))}\..*" for name in names]
+            names = [rf"re:{_PREFIXES}{re.escape(without_prefix(fused_group(name)))}\..*" for name in names]
         elif model.kind != "generator" or model.language:
             names.append(_under_any_prefix(layer.module))
         found.setdefault(layer.scheme, []).extend(names)
     return {scheme: list(dict.fromkeys(names)) for scheme, names in found.items()}
 
 
-def _without_prefix(name: str) -> str:
-    return re.escape(re.sub(f"^{_PREFIXES}", "", name))
+def without_prefix(name: str) -> str:
+    return re.sub(f"^{_PREFIXES}", "", name)
 
 
 def _under_any_prefix(name: str) -> str:
-    rest = _without_prefix(name)
+    rest = re.escape(without_prefix(name))
     # vLLM files BERT's query, key and value under attention.output. Were they missed, it would load them as int8
     # without scales, and without a word.
     rest = re.sub(r"attention\\\.self\\\.(\w+)$", r"attention\\.(self|output)\\.(\1|qkv_proj)", rest)
     return f"re:{_PREFIXES}{rest}$"
 
 
-def transformers_fault(model: Model, chosen: list[Layer]) -> str | None:
-    """Why plain transformers cannot load the result, if it cannot."""
-    if any(layer.transposed for layer in chosen):
-        return "it cannot apply scales to Conv1D layers, and only warns"
-    stacks = [name for name, module in model.skeleton.named_modules() if isinstance(module, Experts)]
-    if not stacks:
-        return None
-    first = model.stored_as[f"{stacks[0]}.0.down_proj.weight"]
-    if not names.joins(model.skeleton, first):
+def float_in_blocks(plan: Plan) -> list[str]:
+    """The linear layers and routers of the blocks that stay float, by their names in the model and in the files."""
+    model, found = plan.model, []
+    inside = tuple(f"{block}." for block in model.blocks)
+    for name, key in model.stored_as.items():
+        if name.startswith(inside) and key not in plan.layers and len(model.store[key].shape) == 2:
+            found += [name.removesuffix(".weight"), key.removesuffix(".weight")]
+    return list(dict.fromkeys(found))
+
+
+def towers(model: Model) -> list[str]:
+    """Engines rename and fuse what is inside a vision tower or a draft head, so each must be covered whole."""
+    draft = ["mtp"] if any(key.startswith("mtp.") for key in model.store) else []
+    return [name.rpartition(".")[2] for name in model.towers] + draft
+
+
+def fused_name(name: str) -> str:
+    """What vLLM calls the layer that this one becomes a part of."""
+    if is_routed(name):
+        return fused_group(name)
+    parent, _, leaf = name.rpartition(".")
+    return f"{parent}.{_FUSED_AS[leaf]}" if leaf in _FUSED_AS else name
+
+
+def patterns(layers: Iterable[str]) -> list[str]:
+    """Regular expressions for these layers under any prefix, fused or not."""
+    found = []
+    for name in layers:
+        whole = rf"{_PREFIXES}{re.escape(without_prefix(fused_name(name)))}"
+        found += [rf"{whole}($|\.)"] if is_routed(name) else [_under_any_prefix(name)[3:], f"{whole}$"]
+    return list(dict.fromkeys(found))
+
+
+def tower_patterns(model: Model) -> list[str]:
+    return [rf"{_PREFIXES}{re.escape(tower)}\..*" for tower in towers(model)]
+
+
+def unjoined_experts(plan: Plan) -> str | None:
+    """Why transformers cannot load experts that are written one by one, if it has no rule for joining them."""
+    model = plan.model
+    first = next((key for name, key in model.stored_as.items() if is_routed(name)), None)
+    if first and not names.joins(model.skeleton, first):
         return "it cannot read this family's experts one by one, so it fills them at random and only warns"
-    schemes = {layer.module: layer.scheme.name for layer in chosen}
-    experts, everywhere = {schemes.get(f"{stack}.0.up_proj") for stack in stacks}, set(schemes.values())
-    if everywhere != {"fp8"} and not everywhere == experts == {"w8a16"}:
-        return "it reads experts only where every layer is fp8, or where all of them are w8a16"
     return None

@@ -1,0 +1,186 @@
+"""GGUF with Q8_0 weights, for llama.cpp: one file, written a tensor at a time.
+
+The folder keeps config.json and the tokenizer's files, and the file lists the source's name for each tensor. With those
+Octavo reads its own GGUF back. It does not read other tools'.
+"""
+
+import json
+import math
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy
+import torch
+from torch import Tensor
+
+from octavo.errors import OctavoError, damaged, needs_extra, summary
+from octavo.formats import gguf_header, gguf_vocabulary, reading
+from octavo.formats.base import Format, Plan
+from octavo.models import architecture
+from octavo.models.model import Model
+from octavo.models.source import GGUF_FILE, Source
+from octavo.models.store import Store, Stored
+from octavo.models.views import Quantized, changed
+from octavo.scheme import Scheme
+from octavo.weight import QuantizedWeight
+
+# Each block of Q8_0 is a float16 scale, then this many codes.
+BLOCK = 32
+SCHEME = Scheme("w8a16", BLOCK)
+
+_SOURCES = "octavo.source_tensors"
+_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
+# Names in a block, after its attention or its mixture.
+_NAMES = {
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+    **{f"{part}_proj": f"attn_{part}" for part in "qkv"},
+    **{f"{part}_norm": f"attn_{part}_norm" for part in "qk"},
+    "o_proj": "attn_output",
+    **{f"{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
+    **{f"experts.*.{part}_proj": f"ffn_{part}_exps" for part in ("gate", "up", "down")},
+    **{f"shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
+    **dict.fromkeys(("gate", "router"), "ffn_gate_inp"),
+    "shared_expert_gate": "ffn_gate_inp_shexp",
+}
+
+
+@dataclass(frozen=True)
+class _Entry:
+    keys: list[str]  # in the store: one, or one for each expert
+    shape: tuple[int, ...]  # of each
+    type: str
+    head: int  # the width of the heads whose rows are interleaved, or 0
+
+
+def _obstacle(plan: Plan) -> str | None:
+    with needs_extra("gguf", "Writing GGUF"):
+        import gguf  # noqa: F401
+    model = plan.model
+    if reason := gguf_header.obstacle(model):
+        return reason
+    if odd := next((layer for layer in plan.layers.values() if layer.shape[1] % BLOCK), None):
+        return f"Q8_0 needs input widths that {BLOCK} divides, and that of {odd.module} is {odd.shape[1]} (--ignore it)"
+    if not gguf_vocabulary.splitter(gguf_vocabulary.description(model, architecture.tokenizer(model.source))):
+        return "its tokenizer splits text in a way that Octavo has no name of llama.cpp's for"
+    return None
+
+
+def _notes(plan: Plan) -> list[str]:
+    window = gguf_header.window(plan.model)
+    return [f"llama.cpp has no sliding window for this model, so its context is set to {window:,}."] if window else []
+
+
+def _name(model: Model, parameter: str) -> str:
+    module, _, leaf = parameter.rpartition(".")
+    if inside := re.search(r"layers\.(\d+)\.(?:(?:self_attn|mlp|block_sparse_moe)\.)?(.*)", module):
+        return f"blk.{inside[1]}.{_NAMES[_EXPERT.sub('*', f'.{inside[2]}')[1:]]}.{leaf}"
+    return f"{ {model.embedding: 'token_embd', model.head: 'output'}.get(module, 'output_norm') }.{leaf}"
+
+
+def _entries(model: Model, quantized: Collection[str]) -> dict[str, _Entry]:
+    # llama.cpp turns neighbouring channels of these, where transformers turns a head's two halves.
+    interleaved = not gguf_header.architecture(model).startswith("qwen")
+    entries: dict[str, _Entry] = {}
+    # A tied head comes up once, as the embedding.
+    for key, parameter in {model.stored_as[name]: name for name in reversed(model.skeleton.state_dict())}.items():
+        name, stored = _name(model, parameter), model.store[key]
+        wide = len(stored.shape) == 1 or "gate_inp" in name
+        kind = "F32" if wide else next((kind for kind, dtype in _FLOATS.items() if dtype == stored.dtype), "F32")
+        head = gguf_header.head_width(model) if interleaved and re.search(r"attn_[qk]\.", name) else 0
+        entries.setdefault(name, _Entry([], stored.shape, "Q8_0" if key in quantized else kind, head))
+        entries[name].keys.insert(0, key)
+    return dict(reversed(entries.items()))
+
+
+def write(plan: Plan, path: Path, quantized: Collection[str], item: Callable[[str], Tensor | QuantizedWeight]) -> None:
+    import gguf
+
+    model, entries = plan.model, _entries(plan.model, quantized)
+    writer = gguf.GGUFWriter(path, gguf_header.architecture(model))
+    gguf_header.add(writer, model)
+    gguf_vocabulary.add(writer, model, architecture.tokenizer(model.source))
+    sources = {name: [_EXPERT.sub("*", entry.keys[0]), entry.shape, entry.head] for name, entry in entries.items()}
+    writer.add_string(_SOURCES, json.dumps(sources))
+    for name, entry in entries.items():
+        kind = gguf.GGMLQuantizationType[entry.type]
+        shape = (len(entry.keys), *entry.shape) if "_exps" in name else entry.shape[name.endswith("inp_shexp.weight") :]
+        count, size = gguf.GGML_QUANT_SIZES[kind]
+        writer.add_tensor_info(name, shape, numpy.dtype("float32"), math.prod(shape) // count * size, kind)
+    if (factors := gguf_header.rope_factors(model)) is not None:
+        writer.add_tensor_info("rope_freqs.weight", factors.shape, numpy.dtype("float32"), factors.nbytes)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for entry in entries.values():
+            writer.write_tensor_data(torch.cat([_bytes(item(key), entry) for key in entry.keys]).numpy())
+        if factors is not None:
+            writer.write_tensor_data(factors.numpy())
+    finally:
+        writer.close()
+
+
+def _bytes(item: Tensor | QuantizedWeight, entry: _Entry) -> Tensor:
+    if isinstance(item, Tensor):
+        rows = item.to(_FLOATS[entry.type]).reshape(len(item), -1).contiguous().view(torch.uint8)
+    else:
+        codes = item.codes.view(torch.uint8).unflatten(1, (-1, BLOCK))
+        scales = item.regrouped(BLOCK).scales.half()
+        rows = torch.cat([scales.flatten().view(torch.uint8).view(*scales.shape, 2), codes], 2).flatten(1)
+    return _interleave(rows, 2, entry.head // 2)
+
+
+def _interleave(rows: Tensor, runs: int, length: int) -> Tensor:
+    """In each head, which is `runs` runs of `length` rows, take one row from each run in turn."""
+    return rows.unflatten(0, (-1, runs, length)).transpose(1, 2).flatten(0, 2) if runs * length else rows
+
+
+def _read(source: Source, store: Store) -> Store:
+    path = source.folder / GGUF_FILE
+    with needs_extra("gguf", "Reading GGUF"):
+        import gguf
+    try:
+        reader = gguf.GGUFReader(path)
+    except Exception as error:  # The library checks little, so a cut file can fail in any way.
+        raise damaged(path, summary(error)) from None
+    if _SOURCES not in reader.fields:
+        raise OctavoError(f"{path} is another tool's GGUF, which Octavo does not read. Run it with llama.cpp.")
+    sources, found = json.loads(reader.fields[_SOURCES].contents()), {}
+    for tensor in (tensor for tensor in reader.tensors if tensor.name in sources):
+        pattern, shape, head = sources[tensor.name]
+        count = int(tensor.n_elements) // math.prod(shape)
+        for number in range(count):
+            key, start = pattern.replace("*", str(number)), tensor.data_offset + number * tensor.n_bytes // count
+            if tensor.tensor_type.name == "Q8_0":
+                blocks = Stored(path, key, (shape[0], shape[1] // BLOCK, BLOCK + 2), torch.uint8, start)
+                place = path, key, tuple(shape), reading.float_dtype(source), None
+                stored: Stored = Quantized(*place, scheme=SCHEME, weight=partial(_weight, blocks, head))
+            else:
+                stored = Stored(path, key, tuple(shape), _FLOATS[tensor.tensor_type.name], start)
+                stored = changed(stored, partial(_interleave, runs=head // 2, length=2), by_row=not head)
+                stored = replace(stored, dtype=reading.float_dtype(source))
+            found[key] = stored
+    return found
+
+
+def _weight(blocks: Stored, head: int) -> QuantizedWeight:
+    rows = _interleave(blocks.read(), head // 2, 2)
+    scales = rows[:, :, :2].contiguous().view(torch.float16)[:, :, 0]
+    return QuantizedWeight(rows[:, :, 2:].flatten(1).view(torch.int8), scales, SCHEME)
+
+
+FORMAT = Format(
+    name="gguf",
+    # Larger groups repeat their scales.
+    holds=lambda scheme: scheme == Scheme("w8a16", scheme.group_size) and (scheme.group_size or 0) % BLOCK == 0,
+    obstacle=_obstacle,
+    notes=_notes,
+    scale_dtype=torch.float16,
+    loaders=("octavo", "llama.cpp"),
+    read=_read,
+)

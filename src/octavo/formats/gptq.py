@@ -1,0 +1,164 @@
+"""GPTQ's packed layout, and AutoRound's, which is the same with another config and without `g_idx`."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from octavo.files import read_json
+from octavo.formats import naming, reading
+from octavo.formats.base import Format, Json, Layer, Plan, by_layer
+from octavo.formats.compressed_tensors import pack, unpack
+from octavo.formats.reading import contradiction, part, unreadable
+from octavo.models.families import is_routed
+from octavo.models.source import Source
+from octavo.models.store import Store, Stored
+from octavo.scheme import Scheme
+from octavo.weight import QuantizedWeight
+
+CODES = ".qweight"
+
+# Four zero points of 128. Each is stored less one.
+_SYMMETRIC_ZEROS = 0x7F7F7F7F
+_LEAVES = "qweight", "qzeros", "scales", "g_idx"
+# For each packing, how much is taken from a zero point when it is stored.
+_ZERO_OFFSETS = {
+    **dict.fromkeys(("gptq", "auto_round:auto_gptq", "auto_round:gptq", "auto_gptq"), 1),
+    **dict.fromkeys(("gptq_v2", "auto_round", "auto_round:gptqmodel"), 0),
+}
+
+
+def _obstacle(plan: Plan) -> str | None:
+    odd = next((layer for layer in plan.layers.values() if any(side % 32 for side in layer.shape)), None)
+    return f"its loaders need widths that 32 divides, and {odd.module} is {list(odd.shape)}" if odd else None
+
+
+def _encode(indexed: bool, layer: Layer, weight: QuantizedWeight) -> dict[str, Tensor]:
+    (n, k), groups = layer.shape, weight.scales.shape[1]
+    return {
+        "qweight": pack(weight.codes).T,
+        "qzeros": torch.full((groups, n // 4), _SYMMETRIC_ZEROS, dtype=torch.int32),
+        "scales": weight.scales.T.half(),
+        **({"g_idx": torch.arange(k, dtype=torch.int32) // (k // groups)} if indexed else {}),
+    }
+
+
+def _settings(plan: Plan) -> tuple[Json, dict[str, Json]]:
+    """What most layers have, and what differs for each name of the others."""
+    sizes = {layer: layer.scheme.group_size or -1 for layer in plan.layers.values()}
+    usual = Counter(sizes.values()).most_common(1)[0][0]
+    others = {name: {"bits": 16} for name in naming.float_in_blocks(plan)}
+    for layer, size in sizes.items():
+        others |= {name: {"group_size": size} for name in (layer.module, layer.stored) if size != usual}
+    return {"bits": 8, "group_size": usual, "sym": True}, others
+
+
+def _files(config: Json) -> dict[str, Json]:
+    return {"config.json": {"quantization_config": config}, "quantization_config.json": config}
+
+
+def _describe_auto_round(plan: Plan, written: list[Stored]) -> dict[str, Json]:
+    usual, others = _settings(plan)
+    first = next(iter(plan.layers.values()))
+    blocks = [re.split(r"\.\d+\.", name)[0] for name in (first.module, first.stored)]
+    # vLLM searches for a pattern anywhere in a name.
+    patterns = {f"^{pattern}": changes for name, changes in others.items() for pattern in naming.patterns([name])}
+    exact = {name: changes for name, changes in others.items() if not is_routed(name)}
+    needed = {pattern: changes for pattern, changes in patterns.items() if "experts" in pattern}
+    return _files(
+        {
+            "quant_method": "auto-round",
+            **usual,
+            "data_type": "int",
+            "packing_format": "auto_round:auto_gptq",
+            "block_name_to_quantize": ",".join(dict.fromkeys(blocks)),
+            **({"extra_config": exact | needed} if others else {}),
+        }
+    )
+
+
+def _describe_gptq(plan: Plan, written: list[Stored]) -> dict[str, Json]:
+    usual, others = _settings(plan)
+    dynamic: Json = {f"-:{pattern}": {} for pattern in naming.tower_patterns(plan.model)}
+    for name, changes in others.items():
+        sign, changes = ("-", {}) if "bits" in changes else ("+", changes)
+        dynamic |= {f"{sign}:{pattern}": changes for pattern in naming.patterns([name])}
+    names = (name for layer in plan.layers.values() for name in (layer.module, layer.stored))
+    within = dict.fromkeys(re.split(r"\.\d+\.", name, maxsplit=1)[1] for name in names)
+    config = {"quant_method": "gptq", **usual, "desc_act": False, "modules_in_block_to_quantize": [list(within)]}
+    return _files(config | ({"dynamic": dynamic} if dynamic else {}))
+
+
+def declared(source: Source) -> Json | None:
+    """AutoGPTQ kept its config in a file of its own."""
+    path = source.folder / "quantize_config.json"
+    return reading.declared(source) or ({"quant_method": "gptq"} | read_json(path) if path.is_file() else None)
+
+
+def _read(source: Source, store: Store) -> Store:
+    config = declared(source) or {}
+    overrides = [*(config.get("extra_config") or {}).values(), *(config.get("dynamic") or {}).values()]
+    if config["bits"] != 8:
+        raise reading.not_8_bit("This checkpoint", config["bits"])
+    packing = config.get("packing_format") or config.get("checkpoint_format") or "gptq"
+    if packing not in _ZERO_OFFSETS or not str(config.get("data_type", "int")).startswith("int"):
+        raise unreadable(f"{str(config.get('data_type', 'int'))[:20]} weights packed as {str(packing)[:40]!r}")
+    if (config.get("act_bits") or 16) < 16 or config.get("rotation_config") or config.get("spinquant_config"):
+        raise unreadable("AutoRound's own rounding or rotation of activations")
+    sizes = [settings["group_size"] for settings in (config, *overrides) if "group_size" in settings]
+    symmetric = all(settings.get("sym", True) for settings in (config, *overrides))
+    store = dict(store)
+    for layer in [name.removesuffix(CODES) for name in store if name.endswith(CODES)]:
+        if _show(source, store, layer, sizes or [-1], _ZERO_OFFSETS[packing]).asymmetric and symmetric:
+            raise contradiction(f"{layer} has zero points, though the config says symmetric and {packing!r}")
+    return store
+
+
+def _show(source: Source, store: Store, layer: str, sizes: list[int], offset: int) -> Scheme:
+    codes, zeros = (part(store, f"{layer}.{leaf}", dtype=torch.int32) for leaf in ("qweight", "qzeros"))
+    k, n, groups = 4 * codes.shape[0], codes.shape[1], zeros.shape[0]
+    if zeros.shape[1] * 4 != n:
+        raise reading.not_8_bit(layer, round(32 * zeros.shape[1] / n))
+    scales = part(store, f"{layer}.scales", [(groups, n)])
+    columns = next((size for size in (size if size > 0 else k for size in sizes) if -(-k // size) == groups), None)
+    if columns is None:
+        raise contradiction(f"{layer} has {groups} groups in {k} columns, which is not a group_size of {sizes[0]}")
+    index = part(store, f"{layer}.g_idx", [(k,)]) if f"{layer}.g_idx" in store else None
+    group_of = reading.group_order(index, columns)
+
+    def points() -> Tensor:
+        return (unpack(zeros.read(), n) + offset).T
+
+    def spread(values: Tensor) -> Tensor:
+        return reading.spread(values, (n, k), 1, columns) if group_of is None else values
+
+    def weight() -> QuantizedWeight:
+        found = QuantizedWeight(unpack(codes.read().T, k), spread(reading.finite(scales).T), scheme, group_of=group_of)
+        return replace(found, zeros=spread(points())) if scheme.asymmetric else found
+
+    size = reading.even_group(k, columns) if columns in sizes else None
+    scheme = Scheme("w8a16", size, asymmetric=bool(points().any()), reordered=group_of is not None)
+    reading.show(source, store, layer, _LEAVES, scheme, (n, k), weight)
+    return scheme
+
+
+def _transformers_fault(plan: Plan) -> str | None:
+    renamed = plan.model.family and plan.model.family.renames
+    return "auto-round looks for this family's experts under other names, and only warns" if renamed else None
+
+
+GPTQ = Format(
+    name="gptq",
+    holds=lambda scheme: scheme == Scheme("w8a16", scheme.group_size),
+    obstacle=_obstacle,
+    scale_dtype=torch.float16,
+    encode=by_layer(partial(_encode, True)),
+    describe=_describe_gptq,
+    loaders=("octavo", "vllm", "transformers"),
+    transformers_fault=_transformers_fault,
+    read=_read,
+)
+AUTO_ROUND = replace(GPTQ, name="auto-round", encode=by_layer(partial(_encode, False)), describe=_describe_auto_round)

@@ -1,0 +1,60 @@
+"""What Mobilint's compiler takes: a float model, its embedding table, and samples embedded with that table.
+
+Its own format, MXQ, is closed, and it has no input for codes or scales. So each weight is written as code times scale.
+"""
+
+from pathlib import Path
+
+import numpy
+import torch
+from torch import Tensor
+
+from octavo.formats import naming
+from octavo.formats.base import Format, Items, Layer, Plan, by_layer
+from octavo.models.model import Model
+from octavo.scheme import Scheme
+from octavo.weight import QuantizedWeight
+
+TABLE, SAMPLES = "embedding.pt", "calibration"
+NOTE = (
+    "This is input for Mobilint's compiler, to compile with its own R1, R2 and OPTQ off. That side is untried: nothing "
+    "here has been through the compiler or run on an NPU, and whether it keeps these weights' grid is not known. The "
+    "figures are of the float files, without the NPU's rounding of activations."
+)
+
+
+def _obstacle(plan: Plan) -> str | None:
+    return (
+        "bfloat16 is too coarse for a code times its scale (drop --dtype)"
+        if plan.model.dtype == torch.bfloat16
+        else None
+    )
+
+
+def _encode(plan: Plan, items: Items) -> dict[str, Tensor]:
+    def one(layer: Layer, weight: QuantizedWeight) -> dict[str, Tensor]:
+        values = weight.dequantize().to(plan.model.dtype)
+        return {"weight": values.T if layer.transposed else values}
+
+    return by_layer(one)(plan, items)
+
+
+def write_inputs(model: Model, samples: list[list[int]], folder: Path) -> None:
+    table = model.stored(f"{model.embedding}.weight").written()
+    with (folder / TABLE).open("wb") as file:
+        torch.save(table, file)
+    (folder / SAMPLES).mkdir(exist_ok=True)
+    for number, ids in enumerate(samples):
+        numpy.save(folder / SAMPLES / f"sample-{number:05}.npy", table[ids].float().numpy()[None])
+
+
+FORMAT = Format(
+    name="mobilint",
+    holds=lambda scheme: scheme in (Scheme("w8a16"), Scheme("w8a8")),
+    obstacle=_obstacle,
+    notes=lambda plan: [NOTE],
+    narrow=True,
+    encode=_encode,
+    loaders=("qbcompiler", "transformers"),
+    transformers_fault=naming.unjoined_experts,
+)

@@ -1,0 +1,153 @@
+"""torchao's layout in safetensors, whose headers describe the tensors. Pickles are read as the same."""
+
+import json
+import re
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octavo.formats import naming, reading
+from octavo.formats.base import Format, Json, Layer, Plan, by_layer
+from octavo.formats.reading import contradiction, part, unreadable
+from octavo.models.families import is_routed
+from octavo.models.source import Source
+from octavo.models.store import Store, Stored, header_notes
+from octavo.scheme import Scheme
+from octavo.weight import QuantizedWeight
+
+CODES = "._weight_qdata"
+
+_CONFIGS = {
+    "w8a8": "Int8DynamicActivationInt8WeightConfig",
+    "w8a16": "Int8WeightOnlyConfig",
+    "fp8": "Float8DynamicActivationFloat8WeightConfig",
+    "fp8a16": "Float8WeightOnlyConfig",
+}
+_LEAVES = "_weight_qdata", "_weight_scale", "_weight_zero_point"
+# The last two are from before torchao 0.15, and only in pickles.
+_CLASSES = "Int8Tensor", "Float8Tensor", "AffineQuantizedTensor", "LinearActivationQuantizedTensor"
+
+
+def _holds(scheme: Scheme) -> bool:
+    return scheme == Scheme(scheme.name)
+
+
+def _obstacle(plan: Plan) -> str | None:
+    if any(layer.transposed for layer in plan.layers.values()):
+        return "torchao does not quantize Conv1D layers"
+    if any(is_routed(layer.module) for layer in plan.layers.values()):
+        return "neither vLLM nor transformers loads torchao's experts (--ignore experts leaves them in float)"
+    return None
+
+
+def _object(kind: str, data: Any, **more: Any) -> Json:
+    return {"_type": kind, "_data": data, **more}
+
+
+_PER_ROW = _object("PerRow", {"dim": -1})
+_SYMMETRIC = _object("MappingType", "SYMMETRIC")
+_FLOAT8_PRODUCT = {
+    "mm_config": _object("Float8MMConfig", {"emulate": False, "use_fast_accum": True, "pad_inner_dim": False}),
+    "kernel_preference": _object("KernelPreference", "AUTO"),
+}
+
+
+def _encode(layer: Layer, weight: QuantizedWeight) -> dict[str, Tensor]:
+    zeros = [] if weight.scheme.is_fp8 else [torch.zeros(weight.scales.shape, dtype=torch.int8)]
+    return dict(zip(_LEAVES, [weight.codes, weight.scales.float(), *zeros], strict=False))
+
+
+def _header(plan: Plan) -> dict[str, str]:
+    """For the whole model: vLLM reads each shard's own, and transformers lets one replace another."""
+    keys = [key for key in plan.model.store if key not in plan.model.duplicates]
+    entries = {key: _entry(plan, plan.layers[key]) if key in plan.layers else {"_type": "Tensor"} for key in keys}
+    return {name: json.dumps(value) for name, value in (entries | {"tensor_names": keys}).items()}
+
+
+def _entry(plan: Plan, layer: Layer) -> Json:
+    dtype = _object("torch.dtype", str(plan.model.dtype).removeprefix("torch."))
+    data: Json = {"block_size": [1, layer.shape[1]], "dtype": dtype}
+    if layer.scheme.is_fp8:
+        inputs = _object("QuantizeTensorToFloat8Kwargs", {"granularity": _PER_ROW, **_FLOAT8_PRODUCT})
+        kind, data, parts = "Float8Tensor", data | _FLOAT8_PRODUCT, ["qdata", "scale"]
+    else:
+        inputs = _object("QuantizeTensorToInt8Kwargs", {"granularity": _PER_ROW, "mapping_type": _SYMMETRIC})
+        kind, parts = "Int8Tensor", ["zero_point", "qdata", "scale"]
+    data["act_quant_kwargs"] = None if layer.scheme.weight_only else inputs
+    return _object(kind, data, _tensor_data_names=parts)
+
+
+def _describe(plan: Plan, written: list[Stored]) -> dict[str, Json]:
+    scheme = next(iter(plan.layers.values())).scheme
+    floats = [*naming.float_layers(plan), *naming.float_in_blocks(plan)]
+    # vLLM looks for each of these anywhere in a name, and asks for fused layers by their own names.
+    skipped = [*floats, *(naming.without_prefix(naming.fused_name(name)) for name in floats)]
+    data = {} if scheme.name == "fp8a16" else {"granularity": {**_PER_ROW, "_version": 1}}
+    config = {
+        "quant_method": "torchao",
+        "quant_type": {"default": _object(_CONFIGS[scheme.name], data, _version=2)},
+        "modules_to_not_convert": list(dict.fromkeys([*skipped, *naming.towers(plan.model)])),
+    }
+    return {"config.json": {"quantization_config": config}}
+
+
+def _read(source: Source, store: Store) -> Store:
+    named = json.dumps((reading.declared(source) or {}).get("quant_type"))
+    if narrow := re.search(r"(?i)(?:int|fp)([1-7x])", named):
+        raise reading.not_8_bit("This torchao checkpoint", narrow[1] if narrow[1].isdigit() else "under 8")
+    allowed = {name for name, config in _CONFIGS.items() if config in named}
+    store, notes = dict(store), cache(header_notes)
+    if other := next((name for name in store if "._" in name and not name.endswith(_LEAVES)), None):
+        raise unreadable(f"the torchao tensor {other}")
+    for layer in [name.removesuffix(CODES) for name in store if name.endswith(CODES)]:
+        entry = notes(store[layer + CODES].file).get(f"{layer}.weight")
+        if entry is None:
+            raise contradiction(f"the header of {store[layer + CODES].file.name} does not describe {layer}")
+        scheme = _show(source, store, layer, json.loads(entry))
+        if allowed and scheme.name not in allowed:
+            raise contradiction(f"{layer} is {scheme.name}, not {' or '.join(sorted(allowed))}")
+    return store
+
+
+def _show(source: Source, store: Store, layer: str, entry: Json) -> Scheme:
+    codes = part(store, layer + CODES)
+    if entry["_type"] not in _CLASSES or codes.dtype not in (torch.int8, torch.float8_e4m3fn):
+        raise unreadable(f"a {str(entry['_type'])[:40]} of {codes.dtype}")
+    (n, k), data = codes.shape, entry["_data"]
+    inputs = data.get("act_quant_kwargs") or data.get("input_quant_func")
+    rows, columns = data.get("original_weight_tensor", entry)["_data"].get("block_size") or (n, k)
+    grid = -(-n // rows), -(-k // columns)
+    shapes = [grid, (grid[0] * grid[1],), *([()] if grid == (1, 1) else [])]
+    scales = part(store, f"{layer}._weight_scale", shapes)
+    zeros = part(store, f"{layer}._weight_zero_point", shapes) if f"{layer}._weight_zero_point" in store else None
+    scheme = Scheme(
+        ("w8a8" if inputs else "w8a16") if codes.dtype == torch.int8 else ("fp8" if inputs else "fp8a16"),
+        reading.even_group(k, columns) if columns < k else None,
+        asymmetric=bool(zeros and zeros.read().any()),
+        # In a pickle, MappingType.ASYMMETRIC may be the number 3.
+        shifted=bool(re.search(r'(?i)asymm|"MappingType", "_data": {"arguments": \[3', json.dumps(inputs))),
+        block=rows if 1 < rows < n and columns < k else None,
+    )
+
+    def weight() -> QuantizedWeight:
+        points = reading.spread(zeros.read(), (n, k), rows, columns).char() if zeros and scheme.asymmetric else None
+        spread = reading.spread(reading.finite(scales), (n, k), rows, columns)
+        return QuantizedWeight(codes.read(), spread, scheme, zeros=points)
+
+    reading.show(source, store, layer, _LEAVES, scheme, (n, k), weight)
+    return scheme
+
+
+FORMAT = Format(
+    name="torchao",
+    holds=_holds,
+    obstacle=_obstacle,
+    encode=by_layer(_encode),
+    header=_header,
+    describe=_describe,
+    loaders=("octavo", "vllm", "transformers"),
+    transformers_fault=naming.unjoined_experts,
+    read=_read,
+)

@@ -1,0 +1,137 @@
+"""`octavo.convert`: the same codes in another format, and the proof that they are."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+
+from octavo import progress
+from octavo.errors import OctavoError, explain, some
+from octavo.files import read_json
+from octavo.formats.base import Layer, Plan
+from octavo.formats.catalogue import FORMATS, require_fit
+from octavo.formats.checkpoint import cache_scales, open_weights
+from octavo.manifest import MANIFEST, Conversion, Manifest
+from octavo.measure.sameness import compare
+from octavo.models.families import fused_group
+from octavo.models.model import Model
+from octavo.models.source import Source, locate
+from octavo.models.views import Quantized
+from octavo.pipeline import layers, needs, output, shards
+from octavo.pipeline.job import Job, identity, in_dtype
+from octavo.pipeline.sharding import block_contents, plan_shards
+from octavo.pipeline.workspace import Workspace, check_output, workspace
+from octavo.progress import Clock, log
+from octavo.recipe import Recipe
+from octavo.scheme import Scheme
+
+
+def convert(
+    checkpoint: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    format: str,
+    *,
+    dtype: str | torch.dtype | None = None,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Write `checkpoint`, a folder or Hub id, in another format, without rounding any weight again.
+
+    Returns the contents of the new `octavo.json`. `dtype` is for the tensors that are float.
+    Raises `OctavoError` for bad input, and for a format that cannot hold the checkpoint. `out` appears only on success.
+    """
+    recipe = Recipe(format=format, dtype=dtype, smooth=False)
+    if recipe.format == "mobilint":
+        raise OctavoError(
+            "mobilint needs rotations and samples. Run `octavo quantize --format mobilint` on the original."
+        )
+    clock = Clock()
+    try:
+        with torch.no_grad():
+            with clock("prepare"):
+                source = locate(checkpoint)
+                target = check_output(out, overwrite, source.folder, [source.folder / name for name in source.listed])
+                model, origin = open_weights(source)
+                job = _job(model, recipe)
+            for note in job.notes + output.loader_notes(job):
+                log.warning("%s", note)
+            with workspace(target, identity(job)) as work:
+                try:
+                    record = _run(job, origin.name, work, clock)
+                    work.publish(overwrite)
+                finally:
+                    work.keep_only(shard.file for shard in job.shards)
+    except OSError as error:
+        raise explain(error) from None
+    return record.model_dump(mode="json")
+
+
+def _job(original: Model, recipe: Recipe) -> Job:
+    model, target, cache = in_dtype(original, recipe.dtype), FORMATS[recipe.format], bool(cache_scales(original))
+    kept = {
+        layer.key: replace(layer, scheme=stored.scheme)
+        for layer in layers.candidates(model, Scheme("w8a16"), None).values()
+        if isinstance(stored := model.store[layer.key], Quantized)
+    }
+    if not kept:
+        raise OctavoError(f"No linear layer in the blocks of {model.source.name} is quantized. Quantize the original.")
+    kept = _one_size_for_each_group(kept)
+    plan, contents = Plan(model, kept, cache), block_contents(model)
+    require_fit(target, {layer.scheme for layer in kept.values()}, cache, plan)
+    notes = target.notes(plan)
+    if floats := _dequantized(model, kept):
+        notes.append(f"Written in float, as code times scale, because engines expect that of them: {some(floats)}.")
+    recipe = recipe.model_copy(update={"kv_cache": "fp8" if cache else "none"})
+    sharded = plan_shards(plan, target, contents)
+    return Job(original, model, None, recipe, kept, [], [[] for _ in contents], contents, sharded, notes)
+
+
+def _one_size_for_each_group(kept: dict[str, Layer]) -> dict[str, Layer]:
+    """Engines give fused layers one scheme. Where short last groups were evened out, the experts' sizes can differ."""
+    sizes: dict[str, int] = defaultdict(int)
+    plain = [layer for layer in kept.values() if not layer.scheme.block and not layer.scheme.reordered]
+    for layer in plain:
+        sizes[fused_group(layer.module)] = math.gcd(sizes[fused_group(layer.module)], layer.scheme.group_size or 0)
+    return kept | {
+        layer.key: replace(layer, scheme=replace(layer.scheme, group_size=sizes[fused_group(layer.module)]))
+        for layer in plain
+        if layer.scheme.group_size
+    }
+
+
+def _dequantized(model: Model, kept: Mapping[str, Layer]) -> list[str]:
+    found = (key for key, stored in model.store.items() if isinstance(stored, Quantized) and key not in kept)
+    return [key.removesuffix(".weight") for key in found]
+
+
+def _run(job: Job, origin: str, work: Workspace, clock: Clock) -> Manifest:
+    work.keep_only(shard.file for shard in job.shards)
+    work.require_space(needs.disk(job) - work.size())
+    unwritten = shards.remaining(job, work)
+    reading = sum(shards.cost(job, index) for index in range(len(job.contents)))
+    with progress.bar(reading + sum(shards.cost(job, index) for shard in unwritten for index in shard.blocks)) as step:
+        hashes = shards.write_shards(job, work, unwritten, step, clock)
+        with clock("write"):
+            output.make_loadable(job, work.model)
+        with clock("verify"):
+            written, _ = open_weights(locate(work.model), job.model.kind)
+            found = compare(job.model, written, job.layers, lambda: step("Comparing codes", reading / len(job.layers)))
+    source, floats = output.source_of(job), _dequantized(job.model, job.layers)
+    conversion = Conversion(source=source, source_format=origin, dequantized=floats, **found)  # type: ignore[arg-type]
+    same = not conversion.scales_rounded and not floats and job.model.dtype == job.original.dtype
+    history = {"source": source, "recipe": None} | _history(job.model.source, same)
+    return output.describe(job, work.model, hashes, clock.seconds, conversion=conversion, **history)
+
+
+def _history(source: Source, same: bool) -> dict[str, Any]:
+    """How Octavo made the checkpoint, if it did. Its figures hold only for the same numbers."""
+    try:
+        earlier = Manifest.model_validate(read_json(source.folder / MANIFEST))
+    except (OSError, ValidationError, OctavoError):
+        return {}
+    fields = "source", "recipe", "calibration", "experts", "rounding", "budget", *(["verification"] if same else [])
+    return {field: getattr(earlier, field) for field in fields}
