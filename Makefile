@@ -37,8 +37,10 @@ lint: .venv/installed-dev
 	$(BIN)/pip install -q -e .
 	touch $@
 
+# Only the tests see torchao: transformers imports it wherever it is installed, which slows every command.
 .venv/installed-dev: $(NATIVE) | .venv/created
 	$(BIN)/pip install -q -e ".[dev]"
+	$(BIN)/pip install -q --no-deps --upgrade --target .venv/judges torchao==0.18.0
 	touch .venv/installed $@
 
 .venv-vllm/installed: tests/engines/install-vllm tests/engines/vllm-pins.txt

@@ -8,8 +8,6 @@ import shutil
 import pytest
 import tiny
 import torch
-from torchao import quantization as ao
-from transformers import AutoModelForCausalLM, TorchAoConfig
 
 import octavo
 from octavo import OctavoError
@@ -112,55 +110,6 @@ def test_the_command_refuses_before_any_work(cli, quantized, original, out):
         result = cli("convert", start, "-o", out, "--format", layout, "--json")
         assert result.exit_code == 2 and saying in json.loads(result.stdout)["error"] and not list(out.parent.iterdir())
     assert "octavo convert" in cli("quantize", quantized(format="ascend"), "-o", out).stderr
-
-
-TORCHAO = {
-    "w8a8": ao.Int8DynamicActivationInt8WeightConfig(),
-    "w8a8-shifted": ao.Int8DynamicActivationInt8WeightConfig(act_mapping_type=ao.MappingType.ASYMMETRIC),
-    "w8a16": ao.Int8WeightOnlyConfig(),
-    "w8a16-g32": ao.Int8WeightOnlyConfig(granularity=ao.PerGroup(32)),
-    "fp8a16": ao.Float8WeightOnlyConfig(),
-}
-
-
-@pytest.mark.parametrize(("scheme", "pickled"), [(s, p) for s in TORCHAO for p in (False, True) if p or "g32" not in s])
-def test_torchaos_own_checkpoints_load_and_convert(original, tmp_path, out, caplog, scheme, pickled):
-    config, made = TorchAoConfig(TORCHAO[scheme]), tmp_path / "made"
-    theirs = AutoModelForCausalLM.from_pretrained(original("qwen3"), dtype=torch.float32, quantization_config=config)
-    if pickled:
-        theirs.config.save_pretrained(made)
-        torch.save(theirs.state_dict(), made / "pytorch_model.bin")
-    else:
-        theirs.save_pretrained(made, max_shard_size="100kB")
-    expected = tiny.logits(theirs)
-    tolerance = 1e-3 if "a16" in scheme else 0.02
-    assert tiny.typical_error(tiny.logits(octavo.load(made)), expected) < tolerance
-    assert ("run dequantized" in caplog.text) == (scheme in ("fp8a16", "w8a8-shifted"))
-    record = octavo.convert(made, out, "compressed-tensors")
-    assert set(record["layers"].values()) == {scheme, "float"} and record["recipe"] is None
-    assert tiny.typical_error(tiny.logits(tiny.pretrained(out)), expected) < tolerance
-
-
-def test_a_head_that_torchao_quantized_in_place_becomes_float(original, tmp_path, out):
-    theirs = tiny.pretrained(original("qwen3"))
-    ao.quantize_(theirs, ao.Int8WeightOnlyConfig())
-    theirs.config.save_pretrained(tmp_path / "made")
-    torch.save(theirs.state_dict(), tmp_path / "made/pytorch_model.bin")
-    assert octavo.convert(tmp_path / "made", out, "compressed-tensors")["conversion"]["dequantized"] == ["lm_head"]
-    for model in octavo.load(tmp_path / "made"), tiny.pretrained(out):
-        assert tiny.error(tiny.logits(model), tiny.logits(theirs)) < 1e-3
-
-
-def test_a_pickle_that_names_torchao_still_runs_nothing(source, tmp_path):
-    class Payload:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
-
-    (source / "model.safetensors").unlink()
-    torch.save({"a": ao.PerRow(), "b": Payload()}, source / "pytorch_model.bin")
-    with pytest.raises(OctavoError, match="never loads"):
-        octavo.load(source)
-    assert not (tmp_path / "ran").exists()
 
 
 def change(**changes):

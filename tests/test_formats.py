@@ -19,7 +19,6 @@ from octavo.formats.base import Layer, Plan
 from octavo.models.store import Stored
 from octavo.models.views import Quantized
 from octavo.pipeline import blocks, sharding
-from octavo.runtime.modules import QuantizedLinear
 from octavo.scheme import Scheme
 from octavo.weight import QuantizedWeight
 
@@ -89,33 +88,6 @@ def test_widths_that_loaders_cannot_take_are_refused(tmp_path, out):
             octavo.quantize(source, out, Recipe(format=layout))
         octavo.quantize(source, out / layout, Recipe(format=layout, ignore="mlp"))
         out = tmp_path / "next"
-
-
-@pytest.mark.parametrize(
-    "choices", [{}, {"scheme": "w8a16"}, {"ignore": "layers.1.*.k_proj", "dtype": "float32"}], ids=str
-)
-@pytest.mark.parametrize("model_type", ["llama", "qwen3_5"])
-def test_transformers_with_torchao_agrees(original, out, monkeypatch, model_type, choices):
-    monkeypatch.setattr(sharding, "SHARD_BYTES", 100_000)
-    octavo.quantize(original(model_type), out, Recipe(format="torchao", samples=3, **choices))
-    theirs, ours = tiny.pretrained(out, dtype="auto"), octavo.load(out)
-    for name, layer in ours.named_modules():
-        if type(layer) is QuantizedLinear:
-            weight = theirs.get_submodule(name).weight
-            assert torch.equal(weight.dequantize(torch.float32), layer.weight)
-            assert (weight.act_quant_kwargs is None) == (choices.get("scheme") == "w8a16")
-    assert tiny.typical_error(tiny.logits(theirs).float(), tiny.logits(ours)) < 0.06
-
-
-def test_torchao_reads_our_float8(quantized):
-    """Its float8 product needs a GPU, so only the weights compare."""
-    folder = quantized(format="torchao", scheme="fp8")
-    theirs, ours = (
-        model.model.layers[1].mlp.up_proj.weight
-        for model in (tiny.pretrained(folder, dtype="auto"), octavo.load(folder))
-    )
-    assert type(theirs).__name__ == "Float8Tensor" and type(theirs.act_quant_kwargs.granularity).__name__ == "PerRow"
-    assert torch.equal(theirs.dequantize(torch.float32), ours)
 
 
 def test_the_gguf_library_reads_the_same_weights(quantized):

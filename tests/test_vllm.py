@@ -9,7 +9,6 @@ import pytest
 import tiny
 import torch
 from test_kinds import EMBEDDER, RERANKER, qwen_embedder
-from torchao.quantization import Int8DynamicActivationInt8WeightConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, TorchAoConfig
 
 import octavo
@@ -114,6 +113,8 @@ def test_calibrated_recipes_and_mixes(tmp_path):
 
 @pytest.mark.full
 def test_other_formats_and_the_way_out_of_torchao(tmp_path):
+    from torchao.quantization import Int8DynamicActivationInt8WeightConfig
+
     source, ignore = tiny.save(tmp_path / "source", "qwen3", **WIDE), ["layers.0.*.k_proj", "layers.1.mlp"]
     checkpoints = [tmp_path / name for name in ("torchao", "gptq", "auto-round", "converted")]
     for out in checkpoints[:-1]:

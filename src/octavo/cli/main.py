@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import logging
 import os
 import sys
 from importlib.metadata import version
@@ -54,6 +55,9 @@ def _options(
 ) -> None:
     # transformers' advice is about its own interface, which a user of this command cannot act on.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # It also imports torchao wherever that is installed, which then complains of kernels that Octavo does not use.
+    for name in "torchao", "torch.utils._pytree":
+        logging.getLogger(name).setLevel(logging.ERROR)
 
 
 def _flag(metavar: str, help: str, panel: str | None = None) -> Any:
