@@ -79,7 +79,13 @@ def test_scales_beyond_the_targets_range_fail(source, tmp_path, out):
     octavo.quantize(source, tmp_path / "start", octavo.Recipe(scheme="w8a16"))
     with pytest.raises(OctavoError, match=r"up_proj.weight do not fit torch.float16") as caught:
         octavo.convert(tmp_path / "start", out, "gptq")
-    assert caught.value.exit_status == 1 and not out.exists()
+    assert caught.value.exit_status == 1 and not list(tmp_path.glob("out*"))
+
+
+def test_figures_do_not_carry_over_from_files_that_were_edited(quantized, tmp_path, out):
+    folder = shutil.copytree(quantized(), tmp_path / "edited")
+    tiny.edit_tensors(folder, lambda found: found["model.norm.weight"].mul_(2))
+    assert octavo.convert(folder, out, "torchao")["verification"] is None
 
 
 @pytest.mark.parametrize("key", ["model.layers.1.mlp.up_proj.weight", "model.norm.weight"])

@@ -81,6 +81,14 @@ def test_a_misfit_is_refused_before_calibration(original, out, monkeypatch, mode
     assert caught.value.exit_status == 2 and not list(out.parent.iterdir())
 
 
+@pytest.mark.parametrize("layout", ["torchao", "gptq", "ascend", "gguf", "mobilint"])
+def test_the_forecast_knows_each_formats_size(original, out, layout):
+    recipe = Recipe(format=layout, samples=3, dtype="float16")
+    forecast = octavo.quantize(original(), out, recipe, dry_run=True)
+    files = octavo.quantize(original(), out, recipe, verify=False)["files"]
+    assert forecast["output_bytes"] == pytest.approx(sum(file["bytes"] for file in files.values()), rel=0.25)
+
+
 def test_widths_that_loaders_cannot_take_are_refused(tmp_path, out):
     source = tiny.save(tmp_path / "source", intermediate_size=40)
     for layout in "gptq", "gguf":

@@ -69,7 +69,8 @@ def test_every_family_gives_the_originals_logits(tmp_path, out, model_type, chan
         **{"sliding_window": None, "use_sliding_window": False, "initializer_range": 0.12} | changes,
     )
     tiny.add_merges(source)
-    octavo.quantize(source, out, Recipe(format="gguf"), verify=False)
+    # Searched scales clip, which gives the code -128 that llama.cpp's own rounding never does.
+    octavo.quantize(source, out, Recipe(format="gguf", scales="mse"), verify=False)
     ids, logits = scored(out)
     assert tiny.typical_error(logits, tiny.logits(tiny.pretrained(source), ids[None])) < 0.06
 

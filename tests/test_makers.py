@@ -184,17 +184,20 @@ OURS = {
     for layout in ("auto-round", "gptq")
     for name, choices in OURS
 }
+OVERRIDES = "auto-round-overrides", "gptq-overrides"
 
 
 @pytest.fixture(scope="module")
-def ours(original, tmp_path_factory):
+def ours(original, theirs, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ours")
     for name, (model_type, choices) in OURS.items():
         octavo.quantize(original(model_type), folder / name, Recipe(samples=4, **choices), verify=False)
-    return ask(folder, {name: {"tool": "read", "source": None} for name in OURS})
+    for name in OVERRIDES:
+        octavo.convert(theirs("overrides")[0], folder / name, name.removesuffix("-overrides"))
+    return ask(folder, {name: {"tool": "read", "source": None} for name in [*OURS, *OVERRIDES]})
 
 
-@pytest.mark.parametrize("name", OURS)
+@pytest.mark.parametrize("name", [*OURS, *OVERRIDES])
 def test_auto_round_reads_ours(ours, name):
     if "mixtral" in name:
         # The card warns of this, and should stop when it is no longer so.

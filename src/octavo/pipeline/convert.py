@@ -11,16 +11,16 @@ import torch
 from pydantic import ValidationError
 
 from octavo import progress
-from octavo.errors import OctavoError, explain, some
-from octavo.files import read_json
+from octavo.errors import OctavoError, VerdictError, explain, some
+from octavo.files import read_json, sha256
 from octavo.formats.base import Layer, Plan
 from octavo.formats.catalogue import FORMATS, require_fit
 from octavo.formats.checkpoint import cache_scales, open_weights
 from octavo.manifest import MANIFEST, Conversion, Manifest
 from octavo.measure.sameness import compare
 from octavo.models.families import fused_group
-from octavo.models.model import Model
-from octavo.models.source import Source, locate
+from octavo.models.model import Model, weight_paths
+from octavo.models.source import locate
 from octavo.models.views import Quantized
 from octavo.pipeline import layers, needs, output, shards
 from octavo.pipeline.job import Job, identity, in_dtype
@@ -63,6 +63,9 @@ def convert(
                 try:
                     record = _run(job, origin.name, work, clock)
                     work.publish(overwrite)
+                except VerdictError:
+                    work.keep_only([])
+                    raise
                 finally:
                     work.keep_only(shard.file for shard in job.shards)
     except OSError as error:
@@ -123,15 +126,17 @@ def _run(job: Job, origin: str, work: Workspace, clock: Clock) -> Manifest:
     source, floats = output.source_of(job), _dequantized(job.model, job.layers)
     conversion = Conversion(source=source, source_format=origin, dequantized=floats, **found)  # type: ignore[arg-type]
     same = not conversion.scales_rounded and not floats and job.model.dtype == job.original.dtype
-    history = {"source": source, "recipe": None} | _history(job.model.source, same)
+    history = {"source": source, "recipe": None} | _history(job.model, same)
     return output.describe(job, work.model, hashes, clock.seconds, conversion=conversion, **history)
 
 
-def _history(source: Source, same: bool) -> dict[str, Any]:
+def _history(model: Model, same: bool) -> dict[str, Any]:
     """How Octavo made the checkpoint, if it did. Its figures hold only for the same numbers."""
     try:
-        earlier = Manifest.model_validate(read_json(source.folder / MANIFEST))
+        earlier = Manifest.model_validate(read_json(model.source.folder / MANIFEST))
     except (OSError, ValidationError, OctavoError):
         return {}
+    recorded = {model.source.folder / name: file.sha256 for name, file in earlier.files.items()}
+    same = same and all(recorded.get(path) == sha256(path) for path in weight_paths(model))
     fields = "source", "recipe", "calibration", "experts", "rounding", "budget", *(["verification"] if same else [])
     return {field: getattr(earlier, field) for field in fields}

@@ -136,7 +136,8 @@ def _table(file: TextIO, path: Path) -> Records:
             where = f"Line {skipped + rows.line_num} of {path}"
             if any(cell.strip() for cell in row[len(names) :]):
                 raise OctavoError(f"{where} has more cells than the header. Put quotes around text with {separator!r}.")
-            if [cell.strip() for cell in row] != names:
+            # Joined files repeat the header, and a table from a chat ends with a fence.
+            if [cell.strip() for cell in row] not in (names, ["```"]):
                 yield dict.fromkeys(names) | dict(zip(names, row, strict=False)), where
     except csv.Error as error:
         raise OctavoError(
