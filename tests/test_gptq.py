@@ -140,3 +140,13 @@ def test_a_stranger_is_only_rounded_and_told_so(original, out):
     record = octavo.quantize(original("gpt_neox"), out, Recipe(method="gptq", rotate="r2"), verify=False)
     assert (record["recipe"]["method"], record["recipe"]["rotate"]) == ("rtn", "none")
     assert "without smoothing or --method gptq or --rotate r2" in record["notes"][0]
+
+
+def test_fp8_in_groups_is_for_transformers_and_says_so(original, quantized, out):
+    choices = {"scheme": "fp8", "group_size": 32}
+    record = octavo.quantize(original(), out, Recipe(method="gptq", samples=6, **choices))
+    assert record["loaders"] == ["octavo", "transformers"] and "no kernel for fp8-g32" in record["notes"][-1]
+    expected, theirs = (tiny.logits(tiny.pretrained(folder)) for folder in (original(), out))
+    assert tiny.typical_error(tiny.logits(octavo.load(out)), theirs) < tiny.typical_error(theirs, expected) / 2
+    nearest = json.loads((quantized(**choices) / "octavo.json").read_text())
+    assert record["verification"]["kl"] < nearest["verification"]["kl"]

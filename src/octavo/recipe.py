@@ -107,10 +107,8 @@ class Recipe(BaseModel):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.group_size and self.scheme != "w8a16":
-            raise OctavoError(
-                f"Engines run {self.scheme} with one scale a channel. Drop --group-size, or use --scheme w8a16."
-            )
+        if self.group_size and self.scheme == "w8a8":
+            raise OctavoError("Engines run w8a8 with one scale a channel. Drop --group-size, or use --scheme w8a16.")
         if self.static and self.scheme == "w8a16":
             raise OctavoError("w8a16 does not round activations. Drop --static, or use --scheme w8a8 or fp8.")
         for pattern in self.ignore:

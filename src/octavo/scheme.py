@@ -34,7 +34,7 @@ class Scheme:
 
     @property
     def native(self) -> bool:
-        """Whether Octavo makes this scheme, and has a kernel for it."""
+        """Whether Octavo has a kernel for it."""
         plain = Scheme(self.name, self.group_size if self.weight_only else None, self.static)
         return self == plain and self.name != "fp8a16"
 

@@ -74,7 +74,7 @@ def quantize(
     scheme: Annotated[
         str | None, _flag("w8a8|w8a16|fp8", "What is rounded, and to what. Default: w8a8, if the format has it.", WHAT)
     ] = None,
-    group_size: Annotated[int | None, _flag("N", "For w8a16: one scale for each N weights.", WHAT)] = None,
+    group_size: Annotated[int | None, _flag("N", "For w8a16 or fp8: one scale for each N weights.", WHAT)] = None,
     static: Annotated[
         bool | None, Option("--static/--no-static", help="One activation scale a layer.", rich_help_panel=WHAT)
     ] = None,

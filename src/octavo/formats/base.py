@@ -58,9 +58,10 @@ class Format:
     header: Callable[[Plan], dict[str, str]] = lambda plan: {}
     # From the tensors written: JSON files by name. What is given for config.json is added to the source's.
     describe: Callable[[Plan, list[Stored]], dict[str, Json]] = lambda plan, written: {}
-    # The programs that load it, and why transformers does not load this one, if it is among them and does not.
+    # The programs that load it, and why each of two does not load this one, if it does not.
     loaders: tuple[str, ...]
     transformers_fault: Callable[[Plan], str | None] = lambda plan: None
+    vllm_fault: Callable[[Plan], str | None] = lambda plan: None
 
     # The files' tensors with each quantized layer as one `Quantized`. With none, it only checks the config.
     read: Callable[[Source, Store], Store] = lambda source, store: store

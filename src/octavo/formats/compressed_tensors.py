@@ -102,6 +102,14 @@ def _transformers_fault(plan: Plan) -> str | None:
     return None
 
 
+def _vllm_fault(plan: Plan) -> str | None:
+    for scheme in {layer.scheme for layer in plan.layers.values()}:
+        grouped = scheme.group_size and not scheme.block
+        if scheme.name != "w8a16" and (grouped or scheme.asymmetric):
+            return f"it has no kernel for {scheme}"
+    return None
+
+
 def _read(source: Source, store: Store) -> Store:
     config = reading.declared(source)
     _refuse(config)
@@ -222,5 +230,6 @@ FORMAT = Format(
     describe=_describe,
     loaders=("octavo", "vllm", "transformers"),
     transformers_fault=_transformers_fault,
+    vllm_fault=_vllm_fault,
     read=_read,
 )

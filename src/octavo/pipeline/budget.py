@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, partial
-from typing import cast
 
 import torch
 from torch import nn
@@ -27,7 +26,7 @@ from octavo.pipeline.activations import Activations
 from octavo.pipeline.job import Job
 from octavo.pipeline.workspace import Workspace
 from octavo.progress import Step
-from octavo.runtime.modules import QuantizedLinear, with_fp8_cache
+from octavo.runtime.modules import linear_for, with_fp8_cache
 from octavo.scheme import Scheme
 
 FLOAT, GENTLE = "float", Scheme("w8a16")
@@ -142,4 +141,4 @@ def _as_stored(dtype: torch.dtype, value: torch.Tensor) -> torch.Tensor:
 
 
 def _layer(part: Store, layer: Layer, original: nn.Module) -> nn.Module:
-    return QuantizedLinear(parts.weight(part, layer), cast(nn.Parameter | None, original.bias))
+    return linear_for(parts.weight(part, layer), original)

@@ -21,7 +21,6 @@ from torch import Tensor, nn
 from octavo.files import sha256
 from octavo.formats.base import Layer
 from octavo.measure import divergence, verify
-from octavo.methods import rtn
 from octavo.models.source import Source, fetch
 from octavo.models.store import Store, Stored, hub_store, open_store
 from octavo.models.walk import Call, Walker, load_block
@@ -32,7 +31,7 @@ from octavo.pipeline.job import Job
 from octavo.pipeline.proof import Witness
 from octavo.pipeline.workspace import sync
 from octavo.progress import Clock, log
-from octavo.runtime.modules import QuantizedLinear
+from octavo.runtime.modules import linear_for
 from octavo.texts.tokens import Samples
 
 PROBE_TOKENS, PROBE_STEPS, PROBE_BYTES = 4096, 14, 32 << 20
@@ -128,7 +127,7 @@ def _scoring(job: Job, trial: verify.Trial, probes: dict[int, int]) -> float:
 
     def rounded(layer: Layer, original: nn.Module) -> nn.Module:
         value = model.store[layer.key].read()
-        return QuantizedLinear(rtn.quantize(value.T if layer.transposed else value, layer.scheme, layer.dtype), None)
+        return linear_for(job.nearest(value.T if layer.transposed else value, layer.scheme, layer.dtype), original)
 
     quantized = replace(model, substitutes={layer.module: partial(rounded, layer) for layer in job.layers.values()})
     outputs = []

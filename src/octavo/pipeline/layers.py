@@ -46,7 +46,7 @@ def choose(model: Model, recipe: Recipe) -> tuple[list[Layer], list[str]]:
     # A misfit of Q8_0's own size has other remedies, which the format names.
     if recipe.group_size and (recipe.format, recipe.group_size) != ("gguf", gguf.BLOCK):
         _check_groups(chosen, recipe.group_size)
-        if recipe.group_size not in ENGINE_GROUPS:
+        if recipe.group_size not in ENGINE_GROUPS and recipe.scheme == "w8a16":
             notes.append(f"vLLM's usual GPU kernels take groups of 32, 64 or 128, not {recipe.group_size}.")
     return chosen, notes
 

@@ -69,10 +69,17 @@ def _config(job: Job) -> dict[str, Any]:
     return config
 
 
+def _faults(job: Job) -> dict[str, str]:
+    found = {"transformers": job.format.transformers_fault(job.plan), "vllm": job.format.vllm_fault(job.plan)}
+    return {name: fault for name, fault in found.items() if fault}
+
+
 def loader_notes(job: Job) -> list[str]:
-    fault = job.format.transformers_fault(job.plan)
-    others = " or ".join(card.LOADERS[name] for name in job.format.loaders if name != "transformers")
-    return [f"Do not load this checkpoint with transformers: {fault}. Use {others}."] if fault else []
+    faults = _faults(job)
+    others = " or ".join(card.LOADERS[name] for name in job.format.loaders if name not in faults)
+    return [
+        f"Do not load this checkpoint with {card.LOADERS[name]}: {why}. Use {others}." for name, why in faults.items()
+    ]
 
 
 def _account(job: Job) -> Tensors:
@@ -154,7 +161,7 @@ def describe(job: Job, folder: Path, hashes: dict[str, str], seconds: dict[str, 
             for name, path in paths.items()
         },
         files_left_out=[n for n in source.listed if source.folder / n not in used and not n.endswith(".index.json")],
-        loaders=[name for name in job.format.loaders if name != "transformers" or not warnings],
+        loaders=[name for name in job.format.loaders if name not in _faults(job)],
         notes=job.notes + facts.pop("notes", []) + warnings,
         seconds={stage: round(taken, 2) for stage, taken in seconds.items()},
         versions={name: version(name) for name in ("octavo", "torch", "transformers", "safetensors")},

@@ -19,7 +19,7 @@ from octavo.models.source import Source, locate
 from octavo.models.views import Quantized
 from octavo.progress import log
 from octavo.recipe import Kind
-from octavo.runtime.modules import DequantizedLinear, Head, QuantizedLinear, with_fp8_cache
+from octavo.runtime.modules import Head, linear_for, with_fp8_cache
 
 
 def load(checkpoint: str | os.PathLike[str], device: str | torch.device = "auto") -> PreTrainedModel:
@@ -59,8 +59,7 @@ def open_checkpoint(source: Source, kind: Kind | None = None) -> Model:
 
 
 def _layer(stored: Quantized, original: nn.Module) -> nn.Module:
-    module = QuantizedLinear if stored.scheme.native else DequantizedLinear
-    return module(stored.weight(), cast(nn.Parameter | None, original.bias))
+    return linear_for(stored.weight(), original)
 
 
 def assemble(model: Model) -> PreTrainedModel:

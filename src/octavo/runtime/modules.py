@@ -1,6 +1,7 @@
 """The modules that stand in for transformers' own in a loaded model."""
 
 from collections.abc import Iterable
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -65,6 +66,12 @@ class DequantizedLinear(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, scheme={self.scheme}"
+
+
+def linear_for(weight: QuantizedWeight, original: nn.Module) -> nn.Module:
+    """What takes the place of a float layer."""
+    module = QuantizedLinear if weight.scheme.native else DequantizedLinear
+    return module(weight, cast(nn.Parameter | None, original.bias))
 
 
 class Head(nn.Linear):
