@@ -6,6 +6,7 @@ GPTQ calibrates on 32 samples of 512 tokens from the first file, and smoothing a
 `score.py` does the scoring.
 """
 
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -34,21 +35,24 @@ def main() -> None:
     parser.add_argument("--peer", type=Path, help="a Python that has llmcompressor")
     args = parser.parse_args()
 
+    print(f"| Recipe | MB | {' | '.join(Path(name).stem for name in args.texts)} |")
+    print("|---" * (len(args.texts) + 2) + "|")
     with tempfile.TemporaryDirectory() as scratch:
-        calib, made = common.calibration(args.calib, Path(scratch)), {}
+        calib, out = common.calibration(args.calib, Path(scratch)), Path(scratch, "out")
+
+        def row(label: str) -> None:
+            size = sum(path.stat().st_size for path in out.glob("*.safetensors")) / 1e6
+            (scores,) = common.score(args.model, [out], args.texts)
+            print(f"| {label} | {size:.1f} | {' | '.join(f'{score:.5f}' for score in scores)} |", flush=True)
+            shutil.rmtree(out)
+
         for recipe in args.recipe or RECIPES:
-            out = made[f"Octavo {recipe}"] = Path(scratch, str(len(made)))
             data = ["--calib", calib, "--seq-len", common.LENGTH] if "--method" in recipe else []
             common.quantize(args.model, out, "--no-verify", *recipe.split(), *data)
+            row(f"Octavo {recipe}")
         for recipe in PEERS if args.peer else ():
-            out = made[f"llm-compressor {recipe}"] = Path(scratch, str(len(made)))
             common.peer(args.peer, args.model, out, recipe, "--calib", calib)
-
-        print(f"| Recipe | MB | {' | '.join(Path(name).stem for name in args.texts)} |")
-        print("|---" * (len(args.texts) + 2) + "|")
-        for (label, out), scores in zip(made.items(), common.score(args.model, made.values(), args.texts), strict=True):
-            size = sum(path.stat().st_size for path in out.glob("*.safetensors")) / 1e6
-            print(f"| {label} | {size:.1f} | {' | '.join(f'{score:.5f}' for score in scores)} |")
+            row(f"llm-compressor {recipe}")
 
 
 if __name__ == "__main__":

@@ -19,15 +19,20 @@ STRENGTH = 2 / 3
 LIMIT = 64.0
 
 
-def fold(block: nn.Module, seen: Mapping[Site, Seen], dtypes: Mapping[str, torch.dtype]) -> dict[Site, Tensor]:
+def fold(
+    block: nn.Module, seen: Mapping[Site, Seen], dtypes: Mapping[str, torch.dtype], exact: bool = False
+) -> dict[Site, Tensor]:
     """Smooth the block and its statistics in place. Gives what each source's outputs were divided by.
 
-    `dtypes` says how each parameter will be stored.
+    `dtypes` says how each parameter will be stored. With `exact`, scales are powers of two, so that a layer which
+    stays in 16 bits is not rounded again.
     """
     # All scales come from the original weights: a site's rescaled rows say nothing of how much they matter.
     scales = {
         site: _scales(block, site, total) for site, total in seen.items() if site.source and total.tokens >= MIN_TOKENS
     }
+    if exact:
+        scales = {site: scale.log2().round().exp2() for site, scale in scales.items()}
     for site, scale in scales.items():
         source = block.get_submodule(site.source)
         weight = source.get_parameter("weight")[-len(scale) :]

@@ -54,7 +54,10 @@ def quantize_block(job: Job, index: int, stream: Stream | None, witness: Witness
 
     with clock("transform"):
         dtypes = {name: job.model.store[key].dtype for name, key in changed.items()}
-        for site, scales in (smooth.fold(block, seen, dtypes) if recipe.smooth else {}).items():
+        # Rounding a float layer again turns a router's near ties, which would put a floor under any budget.
+        exact = bool(recipe.max_kl and part.report.expert_tokens)
+        folded = smooth.fold(block, seen, dtypes, exact) if recipe.smooth else {}
+        for site, scales in folded.items():
             if site.by_head and cached:
                 cached["v"] /= scales
         if prove:
