@@ -15,10 +15,10 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -q
 
-test-engines: .venv/installed-dev .venv-vllm/installed
+test-engines: .venv/installed-dev .venv-vllm/plugin
 	$(BIN)/pytest -q -m "engines and not full"
 
-test-full: .venv/installed-dev .venv-vllm/installed .venv-makers/installed $(if $(LLAMA_CPP),,.llama-cpp)
+test-full: .venv/installed-dev .venv-vllm/plugin .venv-makers/installed $(if $(LLAMA_CPP),,.llama-cpp)
 	$(BIN)/pytest -q -m full
 
 lint: .venv/installed-dev
@@ -45,6 +45,10 @@ lint: .venv/installed-dev
 
 .venv-vllm/installed: tests/engines/install-vllm tests/engines/vllm-pins.txt
 	sh tests/engines/install-vllm "$(PYTHON)" .venv-vllm
+	touch $@
+
+.venv-vllm/plugin: .venv-vllm/installed $(NATIVE)
+	.venv-vllm/bin/pip install -q -e .
 	touch $@
 
 # The other tools need an older transformers than Octavo's own tests use, and two releases of torchao cannot share a path.

@@ -1,50 +1,15 @@
-"""Real vLLM runs our output. Its CPU build has no W8A16 product, so `engines/plain_kernel.py` supplies one."""
-
-import json
-import shutil
-import subprocess
-from pathlib import Path
+"""Real vLLM runs our output. Octavo's plugin is off, but where W8A16 needs it."""
 
 import pytest
 import tiny
 import torch
+from engine import WIDE, WIDE_HYBRID, assert_vllm_agrees, distance, in_vllm
 from test_kinds import EMBEDDER, RERANKER, qwen_embedder
 from transformers import AutoModelForCausalLM, AutoTokenizer, TorchAoConfig
 
 import octavo
 
 pytestmark = pytest.mark.engines
-ROOT = Path(__file__).parent.parent
-
-
-def without_network():
-    """A prefix that leaves a command only loopback. Where the system forbids it, vLLM's own settings must do."""
-    for prefix in ["unshare", "-n"], ["unshare", "-rn"]:
-        if shutil.which("unshare") and subprocess.run([*prefix, "true"], capture_output=True).returncode == 0:
-            return prefix
-    return []
-
-
-def in_vllm(checkpoints, prompt, folder, **options):
-    answers = [folder / f"answer-{index}.json" for index in range(len(checkpoints))]
-    requests = [
-        {"model": str(a), "prompt": prompt, "answer": str(b), "options": options}
-        for a, b in zip(checkpoints, answers, strict=True)
-    ]
-    for answer in answers:
-        answer.unlink(missing_ok=True)
-    (folder / "requests.json").write_text(json.dumps(requests))
-    command = [ROOT / ".venv-vllm/bin/python", ROOT / "tests/engines/run_vllm.py", folder / "requests.json"]
-    subprocess.run([*without_network(), *command], check=True, timeout=300 + 200 * len(requests))
-    assert not [str(model) for model, answer in zip(checkpoints, answers, strict=True) if not answer.exists()]
-    return [json.loads(answer.read_text()) for answer in answers]
-
-
-def distance(answer, checkpoint, prompt):
-    """The mean difference between vLLM's log-probabilities of the prompt and ours, as a share of their spread."""
-    ids = torch.tensor(prompt)
-    ours = tiny.logits(octavo.load(checkpoint), ids[None]).log_softmax(1)[:-1].gather(1, ids[1:, None])[:, 0]
-    return float((torch.tensor(answer["logprobs"]) - ours).abs().mean() / ours.std())
 
 
 def test_smollm_answers_in_w8a8_and_fp8(tmp_path):
@@ -56,24 +21,6 @@ def test_smollm_answers_in_w8a8_and_fp8(tmp_path):
     for checkpoint, answer in zip(checkpoints, in_vllm(checkpoints, prompt, tmp_path), strict=True):
         assert "Paris" in answer["text"]
         assert distance(answer, checkpoint, prompt) < 0.1
-
-
-# vLLM's CPU attention needs wide heads, and it has one window for all of Qwen2's layers.
-WIDE = {"hidden_size": 128, "intermediate_size": 128, "use_sliding_window": False}
-WIDE_HYBRID = {
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-    "linear_num_value_heads": 32,
-    "linear_num_key_heads": 16,
-}
-
-
-def assert_vllm_agrees(checkpoints, folder, **options):
-    prompt = tiny.token_ids()[0].tolist()
-    answers = in_vllm(checkpoints, prompt, folder, **options)
-    distances = {out.name: distance(answer, out, prompt) for out, answer in zip(checkpoints, answers, strict=True)}
-    # A layer that is loaded wrongly gives about 1.
-    assert max(distances.values()) < 0.2, distances
 
 
 @pytest.mark.full
@@ -107,7 +54,8 @@ def test_calibrated_recipes_and_mixes(tmp_path):
     assert fates["two-schemes"] == {"w8a8", "w8a16"} and fates["some-float"] == {"w8a16", "float"}
     # The CPU build has an FP8 cache only with AVX-512. It loads the scales either way.
     cache = "fp8" if torch.backends.cpu.get_cpu_capability() == "AVX512" else "bfloat16"
-    assert_vllm_agrees([tmp_path / name for name in recipes if name != "cache"], tmp_path)
+    assert_vllm_agrees([tmp_path / name for name in ("rotated", "static")], tmp_path)
+    assert_vllm_agrees([tmp_path / name for name in ("grouped", "two-schemes", "some-float")], tmp_path, plugin=True)
     assert_vllm_agrees([tmp_path / "cache"], tmp_path, kv_cache_dtype=cache)
 
 
@@ -125,7 +73,8 @@ def test_other_formats_and_the_way_out_of_torchao(tmp_path):
     tiny.tokenizer().save_pretrained(tmp_path / "pickled")
     torch.save(theirs.state_dict(), tmp_path / "pickled/pytorch_model.bin")
     octavo.convert(tmp_path / "pickled", checkpoints[-1], "compressed-tensors")
-    assert_vllm_agrees(checkpoints, tmp_path)
+    assert_vllm_agrees(checkpoints[::3], tmp_path)
+    assert_vllm_agrees(checkpoints[1:3], tmp_path, plugin=True)
 
 
 @pytest.mark.full
@@ -163,7 +112,7 @@ def test_a_cross_encoder(tmp_path, out):
 
 @pytest.mark.full
 def test_the_names_of_experts(tmp_path):
-    """The CPU build has no 8-bit experts. Left in float, they are still written one by one under the same names."""
+    """Left in float, they are written one by one under the same names, and stock vLLM takes them."""
     checkpoints = [tmp_path / name for name in ("granitemoe", "mixtral", "qwen2_moe", "qwen3_moe", "qwen3_5_moe")]
     for out in checkpoints:
         changes = WIDE_HYBRID if out.name == "qwen3_5_moe" else WIDE

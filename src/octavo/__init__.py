@@ -9,15 +9,24 @@ from typing import TYPE_CHECKING, Any
 from octavo.errors import OctavoError
 
 if TYPE_CHECKING:
+    from octavo.audit.check import check
+    from octavo.deploy.plan import plan
     from octavo.pipeline.convert import convert
     from octavo.pipeline.quantize import quantize
     from octavo.recipe import Recipe
     from octavo.runtime.load import load
 
-__all__ = ["OctavoError", "Recipe", "convert", "load", "quantize"]
+__all__ = ["OctavoError", "Recipe", "check", "convert", "load", "plan", "quantize"]
 
 # Imported on first use, so that `octavo --help` does not wait for torch.
-_HOMES = {"Recipe": "recipe", "convert": "pipeline.convert", "load": "runtime.load", "quantize": "pipeline.quantize"}
+_HOMES = {
+    "Recipe": "recipe",
+    "check": "audit.check",
+    "plan": "deploy.plan",
+    "convert": "pipeline.convert",
+    "load": "runtime.load",
+    "quantize": "pipeline.quantize",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -21,6 +21,14 @@ class SourceError(OctavoError):
     """The model itself is unsound, so no work on it is worth keeping."""
 
 
+class UnreadableError(OctavoError):
+    """The checkpoint may be sound, but is of a kind that Octavo does not read."""
+
+
+class UnknownModelError(OctavoError):
+    """The installed transformers does not have the architecture, or it is not one that Octavo takes."""
+
+
 def summary(error: BaseException) -> str:
     """Another library's error, short enough to quote."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]

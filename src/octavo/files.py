@@ -2,6 +2,7 @@
 
 import codecs
 import hashlib
+import io
 import json
 import re
 from pathlib import Path
@@ -23,11 +24,13 @@ _MARKS = {
 }
 
 
-def open_text(path: Path) -> TextIO:
+def open_text(path: Path, errors: str = "strict") -> TextIO:
     """UTF-8, or what a byte-order mark says; any line ending reads as a newline."""
-    with path.open("rb") as file:
-        start = file.read(4)
-    return path.open(encoding=next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig"))
+    file = path.open("rb")
+    # Peeking, because a pipe can be read only once.
+    start = file.peek(4)
+    encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
+    return io.TextIOWrapper(file, encoding, errors)
 
 
 def read_json(path: Path) -> dict[str, Any]:

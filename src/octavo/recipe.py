@@ -25,6 +25,8 @@ FormatName = Literal["compressed-tensors", "torchao", "auto-round", "gptq", "asc
 Count = Annotated[int, Field(gt=0, lt=2**31)]
 
 STEPS = 200
+# What a recipe is aimed at. Once they have made their choices, they change nothing in the result.
+AIMS = "gpu", "tp", "vllm"
 _SPELLINGS: dict[str, dict[str, str | None]] = {
     "scheme": {"fp8-e4m3": "fp8"},
     "kv_cache": {"fp8-e4m3": "fp8"},
@@ -65,6 +67,9 @@ class Recipe(BaseModel):
     seq_len: Count = 1024
     seed: int = 0
     max_memory: Annotated[ByteSize, Field(gt=0)] | None = None  # changes nothing in the result
+    gpu: str | None = None  # chooses the scheme, format and dtype that are not given
+    tp: Count | None = None
+    vllm: str | None = None
 
     def __init__(self, **choices: Any) -> None:
         try:
@@ -80,7 +85,15 @@ class Recipe(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _for_the_format(cls, choices: Any) -> Any:
-        return _DEFAULTS.get(_spelled("format", str(choices.get("format"))), {}) | choices
+        grouped = (
+            {"scheme": "w8a16"} if choices.get("gpu") and choices.get("group_size") not in (None, -1, "-1") else {}
+        )
+        return grouped | _DEFAULTS.get(_spelled("format", str(choices.get("format"))), {}) | choices
+
+    @field_validator("gpu", mode="before")
+    @classmethod
+    def _number_as_name(cls, value: object) -> object:
+        return str(value) if isinstance(value, int) else value
 
     @field_validator("scheme", "method", "format", "dtype", "scales", "rotate", "kv_cache", "kind", mode="before")
     @classmethod
@@ -111,6 +124,8 @@ class Recipe(BaseModel):
             raise OctavoError("Engines run w8a8 with one scale a channel. Drop --group-size, or use --scheme w8a16.")
         if self.static and self.scheme == "w8a16":
             raise OctavoError("w8a16 does not round activations. Drop --static, or use --scheme w8a8 or fp8.")
+        if (self.tp or self.vllm) and not self.gpu:
+            raise OctavoError("--tp and --vllm are about some hardware. Add --gpu NAME, or --gpu cpu.")
         for pattern in self.ignore:
             if pattern.startswith("re:"):
                 try:

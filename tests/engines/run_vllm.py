@@ -1,7 +1,7 @@
-"""Runs checkpoints in vLLM. This file runs in vLLM's own environment, where Octavo is not installed.
+"""Runs checkpoints in vLLM. This file runs in vLLM's own environment.
 
-usage: run_vllm.py REQUESTS.json, a list of {"model", "prompt", "answer", "options"}.
-Each result goes to its "answer" file.
+usage: run_vllm.py REQUESTS.json, a list of {"model", "prompt", "plugin", "options", "answer", "log"}.
+Each result goes to its "answer" file, and vLLM's output to its "log".
 """
 
 import fcntl
@@ -20,7 +20,6 @@ LOOPBACK_ONLY = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
 SMALL = {
     "enforce_eager": True,
@@ -42,6 +41,10 @@ def raise_loopback():
 
 
 def run(vllm, request):
+    with Path(request["log"]).open("w") as log:
+        for stream in 1, 2:
+            os.dup2(log.fileno(), stream)
+    os.environ["OCTAVO_VLLM_PLUGIN"] = str(int(request["plugin"]))
     engine = vllm.LLM(request["model"], **SMALL | request["options"])
     prompt = request["prompt"]
     if isinstance(prompt[0], str):
@@ -58,9 +61,8 @@ def run(vllm, request):
 
 
 def main():
-    os.environ.update(LOOPBACK_ONLY)
+    os.environ.update(LOOPBACK_ONLY, VLLM_ENABLE_V1_MULTIPROCESSING="0")
     raise_loopback()
-    import plain_kernel  # noqa: F401
     import vllm
 
     vllm.LLM  # noqa: B018  Importing takes longer than a run, so it is done once, before forking.

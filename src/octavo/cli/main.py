@@ -13,7 +13,8 @@ from typer import Argument, Option
 from typer.core import TyperGroup
 
 import octavo
-from octavo.cli import printing
+from octavo.cli import deploying, printing
+from octavo.cli.options import GPU, Checkpoint, Json, flag
 from octavo.progress import log
 
 
@@ -36,11 +37,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Checkpoint = Annotated[str, Argument(metavar="CHECKPOINT", help="A quantized model: a folder or a Hub id.")]
-Json = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
 FORMATS = "compressed-tensors, torchao, auto-round, gptq, ascend, gguf"
 DTYPE = "bfloat16, float16 or float32, for what stays float. Default: the source's."
-WHAT, HOW, CALIBRATION = "Result", "Method", "Calibration"
+WHAT, HOW, CALIBRATION, WHERE = "Result", "Method", "Calibration", "Hardware"
 
 
 def _print_version(asked: bool) -> None:
@@ -60,49 +59,46 @@ def _options(
         logging.getLogger(name).setLevel(logging.ERROR)
 
 
-def _flag(metavar: str, help: str, panel: str | None = None) -> Any:
-    return Option(metavar=metavar, help=help, rich_help_panel=panel)
-
-
 # Every default is None, which leaves the choice to the recipe's file and then to `Recipe`.
 @app.command()
 def quantize(
     context: typer.Context,
     model: Annotated[str | None, Argument(metavar="MODEL", help="A folder, or a Hub id (id@revision too).")] = None,
     out: Annotated[str | None, Option("--out", "-o", metavar="DIR", help="The folder to write.")] = None,
-    recipe: Annotated[str | None, _flag("FILE", "YAML with any of these options. Flags override it.")] = None,
+    recipe: Annotated[str | None, flag("FILE", "YAML with any of these options. Flags override it.")] = None,
     scheme: Annotated[
-        str | None, _flag("w8a8|w8a16|fp8", "What is rounded, and to what. Default: w8a8, if the format has it.", WHAT)
+        str | None, flag("w8a8|w8a16|fp8", "What is rounded, and to what. Default: w8a8, if the format has it.", WHAT)
     ] = None,
-    group_size: Annotated[int | None, _flag("N", "For w8a16 or fp8: one scale for each N weights.", WHAT)] = None,
+    group_size: Annotated[int | None, flag("N", "For w8a16 or fp8: one scale for each N weights.", WHAT)] = None,
     static: Annotated[
         bool | None, Option("--static/--no-static", help="One activation scale a layer.", rich_help_panel=WHAT)
     ] = None,
-    kv_cache: Annotated[str | None, _flag("fp8|none", "Calibrate scales for an FP8 KV cache.", WHAT)] = None,
+    kv_cache: Annotated[str | None, flag("fp8|none", "Calibrate scales for an FP8 KV cache.", WHAT)] = None,
     ignore: Annotated[
-        list[str] | None, _flag("PATTERN", "Leave in float: a module name, glob or re:PATTERN. Repeatable.", WHAT)
+        list[str] | None, flag("PATTERN", "Leave in float: a module name, glob or re:PATTERN. Repeatable.", WHAT)
     ] = None,
-    max_kl: Annotated[float | None, _flag("X", "Move layers to w8a16, then float, until KL is under X.", WHAT)] = None,
-    format: Annotated[str | None, _flag("NAME", f"{FORMATS} or mobilint. Default: the first.", WHAT)] = None,
-    dtype: Annotated[str | None, _flag("DTYPE", DTYPE, WHAT)] = None,
-    kind: Annotated[
-        str | None, _flag("KIND", "generator, embedder or reranker, if the files do not say.", WHAT)
-    ] = None,
-    method: Annotated[str | None, _flag("NAME", "rtn (the default), gptq or autoround.", HOW)] = None,
-    scales: Annotated[str | None, _flag("minmax|mse", "How weight scales are found. Default: minmax.", HOW)] = None,
-    steps: Annotated[int | None, _flag("N", "For autoround: steps on each block. Default: 200.", HOW)] = None,
+    max_kl: Annotated[float | None, flag("X", "Move layers to w8a16, then float, until KL is under X.", WHAT)] = None,
+    format: Annotated[str | None, flag("NAME", f"{FORMATS} or mobilint. Default: the first.", WHAT)] = None,
+    dtype: Annotated[str | None, flag("DTYPE", DTYPE, WHAT)] = None,
+    kind: Annotated[str | None, flag("KIND", "generator, embedder or reranker, if the files do not say.", WHAT)] = None,
+    method: Annotated[str | None, flag("NAME", "rtn (the default), gptq or autoround.", HOW)] = None,
+    scales: Annotated[str | None, flag("minmax|mse", "How weight scales are found. Default: minmax.", HOW)] = None,
+    steps: Annotated[int | None, flag("N", "For autoround: steps on each block. Default: 200.", HOW)] = None,
     smooth: Annotated[
         bool | None,
         Option("--smooth/--no-smooth", help="Move outliers into the weights. On for w8a8.", rich_help_panel=HOW),
     ] = None,
-    rotate: Annotated[str | None, _flag("r1r2|r2|none", "Rotate the residual stream and the values.", HOW)] = None,
+    rotate: Annotated[str | None, flag("r1r2|r2|none", "Rotate the residual stream and the values.", HOW)] = None,
     calib: Annotated[
-        list[str] | None, _flag("SOURCE[:COUNT]", "A file, a folder or a Hub data set. Repeatable.", CALIBRATION)
+        list[str] | None, flag("SOURCE[:COUNT]", "A file, a folder or a Hub data set. Repeatable.", CALIBRATION)
     ] = None,
-    samples: Annotated[int | None, _flag("N", "Most samples. Default: 128.", CALIBRATION)] = None,
-    seq_len: Annotated[int | None, _flag("N", "Most tokens in a sample. Default: 1024.", CALIBRATION)] = None,
-    seed: Annotated[int | None, _flag("N", "For choosing samples, and for rotations.", CALIBRATION)] = None,
-    max_memory: Annotated[str | None, _flag("8GiB", "Past this, activations stay on disk.", CALIBRATION)] = None,
+    samples: Annotated[int | None, flag("N", "Most samples. Default: 128.", CALIBRATION)] = None,
+    seq_len: Annotated[int | None, flag("N", "Most tokens in a sample. Default: 1024.", CALIBRATION)] = None,
+    seed: Annotated[int | None, flag("N", "For choosing samples, and for rotations.", CALIBRATION)] = None,
+    max_memory: Annotated[str | None, flag("8GiB", "Past this, activations stay on disk.", CALIBRATION)] = None,
+    gpu: Annotated[str | None, flag("NAME", f"Choose for this, and refuse what fails on it. {GPU}", WHERE)] = None,
+    tp: Annotated[int | None, flag("N", "Devices, for tensor parallelism.", WHERE)] = None,
+    vllm: Annotated[str | None, flag("VERSION", "vLLM's release. Default: the newest known.", WHERE)] = None,
     verify: Annotated[bool | None, Option("--verify/--no-verify", help="Reload and score the result. On.")] = None,
     overwrite: Annotated[
         bool | None, Option("--overwrite/--no-overwrite", help="Replace DIR, once the new result is complete.")
@@ -143,8 +139,8 @@ def quantize(
 def convert(
     checkpoint: Checkpoint,
     out: Annotated[str, Option("--out", "-o", metavar="DIR", help="The folder to write.")],
-    format: Annotated[str, _flag("NAME", f"One of {FORMATS}.")],
-    dtype: Annotated[str | None, _flag("DTYPE", DTYPE)] = None,
+    format: Annotated[str, flag("NAME", f"One of {FORMATS}.")],
+    dtype: Annotated[str | None, flag("DTYPE", DTYPE)] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace DIR, once the new result is complete.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -174,6 +170,11 @@ def run(
         else:
             printing.stream("\n")
             log.info("%d tokens in %.1f s", result["tokens"], result["seconds"])
+
+
+app.command()(deploying.check)
+app.command()(deploying.plan)
+app.command(context_settings={"ignore_unknown_options": True})(deploying.serve)
 
 
 def main() -> None:

@@ -79,7 +79,7 @@ def print_quantized(out: str, manifest: dict[str, Any]) -> None:
     else:
         rows["Ranks"] = f"{checked['rank_agreement']:.1%} of pairs keep their order (limit {checked['limit']:.0%})"
         rows["Top-1"] = f"{checked['top1']:.1%} of queries keep their best passage"
-    _print_rows(f"Wrote {out}", rows | {"Time": _times(manifest["seconds"])})
+    print_rows(f"Wrote {out}", rows | {"Time": _times(manifest["seconds"])})
 
 
 def print_converted(out: str, manifest: dict[str, Any]) -> None:
@@ -96,7 +96,7 @@ def print_converted(out: str, manifest: dict[str, Any]) -> None:
         "Scales": rounded if found["scales_rounded"] else "all unchanged",
         "Time": _times(manifest["seconds"]),
     }
-    _print_rows(f"Wrote {out}", rows)
+    print_rows(f"Wrote {out}", rows)
 
 
 def _identity(manifest: dict[str, Any]) -> dict[str, str]:
@@ -122,7 +122,7 @@ def print_forecast(forecast: dict[str, Any]) -> None:
         "Disk": share(forecast["disk_bytes"], forecast["free_disk_bytes"], "free"),
         "Time": _times(forecast["seconds"]) if forecast["seconds"] else "not measured, because a block does not fit",
     }
-    _print_rows("Forecast for this machine, without any download. Nothing was written.", rows)
+    print_rows("Forecast for this machine, without any download. Nothing was written.", rows)
 
 
 def _method(recipe: dict[str, Any], texts: list[dict[str, Any]]) -> str:
@@ -151,7 +151,7 @@ def _duration(seconds: float) -> str:
     return f"{seconds:.{int(seconds < 10)}f} s"
 
 
-def _print_rows(title: str, rows: dict[str, str]) -> None:
+def print_rows(title: str, rows: dict[str, str]) -> None:
     print(title)
     for label, value in rows.items():
         print(f"  {label:<9}{value}")

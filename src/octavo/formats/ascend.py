@@ -1,15 +1,15 @@
 """msmodelslim's ascendV1 layout, which vllm-ascend loads. A description beside the shards gives every tensor's type."""
 
-import re
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from octavo.files import read_json
 from octavo.formats import reading
 from octavo.formats.base import Format, Items, Json, Layer, Plan, by_layer
-from octavo.formats.reading import contradiction, part, unreadable
+from octavo.formats.reading import contradiction, part
+from octavo.models import declared
+from octavo.models.declared import ASCEND_DESCRIPTION, ASCEND_TYPES
 from octavo.models.families import is_routed
 from octavo.models.model import is_tied
 from octavo.models.source import Source
@@ -17,18 +17,12 @@ from octavo.models.store import Store, Stored
 from octavo.scheme import Scheme
 from octavo.weight import QuantizedWeight
 
-DESCRIPTION = "quant_model_description.json"
-
-# The last of these that a model has is its own type.
-_TYPES = {"W8A16": Scheme("w8a16"), "W8A8_DYNAMIC": Scheme("w8a8"), "W8A8": Scheme("w8a8", static=True)}
-# MIX has the tensors of both kinds of W8A8.
-_READ_AS = {**_TYPES, "W8A8_MIX": _TYPES["W8A8_DYNAMIC"], "W8A8S": _TYPES["W8A8"]}
 _LEAVES = "weight", "weight_scale", "weight_offset", "input_scale", "input_offset", "deq_scale", "quant_bias"
 
 
 def _type(scheme: Scheme) -> str | None:
     plain = replace(scheme, shifted=False) if scheme.static else scheme
-    return next((name for name, held in _TYPES.items() if held == plain), None)
+    return next((name for name, held in ASCEND_TYPES.items() if held == plain), None)
 
 
 def _obstacle(plan: Plan) -> str | None:
@@ -80,29 +74,21 @@ def _describe(plan: Plan, written: list[Stored]) -> dict[str, Json]:
     for stored in written:
         layer, _, leaf = stored.name.rpartition(".")
         found[stored.name] = types.get(layer, "FLOAT") if leaf in _LEAVES else "FLOAT"
-    overall = [name for name in _TYPES if name in types.values()][-1]
+    overall = [name for name in ASCEND_TYPES if name in types.values()][-1]
     return {
-        DESCRIPTION: found
+        ASCEND_DESCRIPTION: found
         | {"version": "1.0.0", "model_quant_type": overall, "metadata": {}, "group_size": 0, "optional": {}}
     }
 
 
 def _read(source: Source, store: Store) -> Store:
-    description = read_json(source.folder / DESCRIPTION)
-    types = {name: str(kind) for name, kind in description.items() if "." in name and kind != "FLOAT"}
-    for name, kind in types.items():
-        if narrow := re.match(r"W([1-7])", kind):
-            raise reading.not_8_bit(name, narrow[1])
-        if kind not in _READ_AS:
-            raise unreadable(f"tensors of the type {kind[:40]!r}")
-    if "quarot" in (description.get("metadata") or {}):
-        raise unreadable("rotations that are applied at run time")
+    types = declared.ascend_schemes(source)
     if unlisted := [name for name, stored in store.items() if stored.dtype == torch.int8 and name not in types]:
-        raise contradiction(f"{unlisted[0]} is int8, but {DESCRIPTION} does not say so")
+        raise contradiction(f"{unlisted[0]} is int8, but {ASCEND_DESCRIPTION} does not say so")
     store = dict(store)
-    for name, kind in types.items() if store else ():
+    for name, scheme in types.items() if store else ():
         if name.endswith(".weight"):
-            _show(source, store, name.removesuffix(".weight"), _READ_AS[kind])
+            _show(source, store, name.removesuffix(".weight"), scheme)
     return store
 
 
@@ -112,13 +98,13 @@ def _show(source: Source, store: Store, layer: str, scheme: Scheme) -> None:
     if scheme.static:
         inputs, offset = (part(store, f"{layer}.{leaf}", [(1,)]) for leaf in ("input_scale", "input_offset"))
         scales = part(store, f"{layer}.deq_scale", [(n,)])
-        scheme = replace(scheme, shifted=bool(offset.read().any()))
+        scheme = replace(scheme, shifted=reading.any_set(offset))
     else:
         groups = part(store, f"{layer}.weight_scale").shape[1]
         if not groups or k % groups:
             raise contradiction(f"{layer} has {groups} groups in {k} columns")
         scales, offset = (part(store, f"{layer}.{leaf}", [(n, groups)]) for leaf in ("weight_scale", "weight_offset"))
-        scheme = replace(scheme, group_size=k // groups if groups > 1 else None, asymmetric=bool(offset.read().any()))
+        scheme = replace(scheme, group_size=k // groups if groups > 1 else None, asymmetric=reading.any_set(offset))
 
     def weight() -> QuantizedWeight:
         values, points = reading.finite(scales), offset.read().round().char()

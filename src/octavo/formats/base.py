@@ -65,6 +65,8 @@ class Format:
 
     # The files' tensors with each quantized layer as one `Quantized`. With none, it only checks the config.
     read: Callable[[Source, Store], Store] = lambda source, store: store
+    # Gives a test of whether the config lets a linear layer be float. None: the tensors decide.
+    floats: Callable[[Source], Callable[[str], bool]] | None = None
 
 
 def by_layer(

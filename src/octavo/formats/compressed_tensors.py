@@ -4,9 +4,8 @@ The config is the smallest that they accept: the library's own carries fields th
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +13,9 @@ from torch.nn.functional import pad
 
 from octavo.formats import naming, reading
 from octavo.formats.base import Format, Json, Layer, Plan, by_layer
-from octavo.formats.reading import contradiction, part, unreadable
+from octavo.formats.reading import contradiction, part
+from octavo.models import declared
+from octavo.models.declared import unreadable
 from octavo.models.experts import Experts
 from octavo.models.source import Source
 from octavo.models.store import Store, Stored
@@ -111,13 +112,15 @@ def _vllm_fault(plan: Plan) -> str | None:
 
 
 def _read(source: Source, store: Store) -> Store:
-    config = reading.declared(source)
+    config = declared.config(source)
     _refuse(config)
     groups = {target: group for group in config["config_groups"].values() for target in group["targets"]}
-    schemes = {target: _scheme(group) for target, group in groups.items()}
+    schemes = {target: declared.group_scheme(group) for target, group in groups.items()}
     named, ignored = _matcher(list(groups)), _matcher(config.get("ignore") or [])
     store = dict(store)
-    for layer in [name.removesuffix(".weight_scale") for name in store if name.endswith(".weight_scale")]:
+    scaled = [name for name in store if name.endswith((".weight_scale", ".weight_packed"))]
+    scaled += [name for name, stored in store.items() if name.endswith(".weight") and stored.dtype.itemsize == 1]
+    for layer in dict.fromkeys(name.rpartition(".")[0] for name in scaled):
         table = "Embedding" in groups and re.search("embed|wte", layer)
         target = named(layer) or ("Embedding" if table else "Linear")
         if ignored(layer) or target not in schemes:
@@ -146,32 +149,18 @@ def _matcher(entries: list[str]) -> Callable[[str], str | None]:
     return lambda name: name if name in exact else next((key for key in patterns if patterns[key].match(name)), None)
 
 
-def _scheme(group: Mapping[str, Any]) -> Scheme:
-    weights, inputs = group.get("weights"), group.get("input_activations")
-    if not weights or group.get("output_activations"):
-        raise unreadable("quantized attention or outputs")
-    for what, arguments in ("weights", weights), ("activations", inputs or weights):
-        if arguments.get("num_bits", 8) != 8:
-            raise reading.not_8_bit(f"This checkpoint, in its {what},", arguments["num_bits"])
-    kinds = {arguments.get("type", "int") for arguments in (weights, inputs or weights)}
-    # MXFP8 stores its scales as exponents.
-    if kinds not in ({"int"}, {"float"}) or "int" in str(weights.get("scale_dtype")):
-        raise unreadable("a scheme that is neither int8 nor plain FP8")
-    rows, size = weights.get("block_structure") or (None, weights.get("group_size"))
-    return Scheme(
-        ("w8a8" if inputs else "w8a16") if kinds == {"int"} else ("fp8" if inputs else "fp8a16"),
-        int(size) if size and size > 0 else None,
-        static=bool(inputs and not inputs.get("dynamic")),
-        asymmetric=not weights.get("symmetric", True),
-        shifted=bool(inputs and not inputs.get("symmetric", True)),
-        block=rows and int(rows),
-    )
+def _floats(source: Source) -> Callable[[str], bool]:
+    config = declared.config(source)
+    targets = [target for group in config["config_groups"].values() for target in group["targets"]]
+    named, ignored = _matcher(targets), _matcher(config.get("ignore") or [])
+    return lambda layer: bool(ignored(layer)) or not (named(layer) or "Linear" in targets)
 
 
 def _show(source: Source, store: Store, layer: str, scheme: Scheme, one_scale: bool) -> None:
     packed, turned = f"{layer}.weight_packed" in store, reading.is_transposed(source)
     if packed:
-        n, k = part(store, f"{layer}.weight_shape", [(2,)]).read().tolist()
+        shape, words = part(store, f"{layer}.weight_shape", [(2,)]), part(store, f"{layer}.weight_packed").shape
+        n, k = shape.read().tolist() if shape.readable else (words[0], 4 * words[1])
         codes = part(store, f"{layer}.weight_packed", [(n, -(-k // 4))], torch.int32)
     else:
         codes = part(store, f"{layer}.weight", dtype=code_dtype(scheme))
@@ -207,11 +196,6 @@ def _show(source: Source, store: Store, layer: str, scheme: Scheme, one_scale: b
     reading.show(source, store, layer, _LEAVES, scheme, (n, k), weight)
 
 
-def has_cache(source: Source) -> bool:
-    config = reading.declared(source)
-    return isinstance(config, dict) and bool(config.get("kv_cache_scheme"))
-
-
 def cache_keys(attention: str) -> tuple[str, str]:
     return f"{attention}.k_scale", f"{attention}.v_scale"
 
@@ -232,4 +216,5 @@ FORMAT = Format(
     transformers_fault=_transformers_fault,
     vllm_fault=_vllm_fault,
     read=_read,
+    floats=_floats,
 )

@@ -2,17 +2,19 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from octavo.files import read_json
 from octavo.formats import naming, reading
 from octavo.formats.base import Format, Json, Layer, Plan, by_layer
 from octavo.formats.compressed_tensors import pack, unpack
-from octavo.formats.reading import contradiction, part, unreadable
+from octavo.formats.reading import contradiction, part
+from octavo.models import declared
+from octavo.models.declared import not_8_bit, unreadable
 from octavo.models.families import is_routed
 from octavo.models.source import Source
 from octavo.models.store import Store, Stored
@@ -92,17 +94,29 @@ def _describe_gptq(plan: Plan, written: list[Stored]) -> dict[str, Json]:
     return _files(config | ({"dynamic": dynamic} if dynamic else {}))
 
 
-def declared(source: Source) -> Json | None:
-    """AutoGPTQ kept its config in a file of its own."""
-    path = source.folder / "quantize_config.json"
-    return reading.declared(source) or ({"quant_method": "gptq"} | read_json(path) if path.is_file() else None)
+def _gptq_floats(source: Source) -> Callable[[str], bool]:
+    config = declared.config(source)
+    skipped = [re.compile(key[2:]) for key in config.get("dynamic") or {} if key.startswith("-:")]
+    listed = config.get("modules_in_block_to_quantize") or []
+    within = [name for entry in listed for name in (entry if isinstance(entry, list) else [entry])]
+    # Without that list, vLLM goes by the tensors.
+    return lambda layer: any(one.match(layer) for one in skipped) or not any(name in layer for name in within)
+
+
+def _auto_round_floats(source: Source) -> Callable[[str], bool]:
+    config = declared.config(source)
+    blocks = config.get("block_name_to_quantize") or config.get("to_quant_block_names") or ""
+    inside = tuple(blocks.split(",") if isinstance(blocks, str) else blocks)
+    wide = {name for name, changes in (config.get("extra_config") or {}).items() if changes.get("bits", 8) >= 16}
+    patterns = [re.compile(name) for name in wide if re.search(r"[*+?^$([{|\\]", name)]
+    return lambda layer: not layer.startswith(inside) or layer in wide or any(one.search(layer) for one in patterns)
 
 
 def _read(source: Source, store: Store) -> Store:
-    config = declared(source) or {}
+    config = declared.config(source) or {}
     overrides = [*(config.get("extra_config") or {}).values(), *(config.get("dynamic") or {}).values()]
     if config["bits"] != 8:
-        raise reading.not_8_bit("This checkpoint", config["bits"])
+        raise not_8_bit("This checkpoint", config["bits"])
     packing = config.get("packing_format") or config.get("checkpoint_format") or "gptq"
     if packing not in _ZERO_OFFSETS or not str(config.get("data_type", "int")).startswith("int"):
         raise unreadable(f"{str(config.get('data_type', 'int'))[:20]} weights packed as {str(packing)[:40]!r}")
@@ -121,7 +135,7 @@ def _show(source: Source, store: Store, layer: str, sizes: list[int], offset: in
     codes, zeros = (part(store, f"{layer}.{leaf}", dtype=torch.int32) for leaf in ("qweight", "qzeros"))
     k, n, groups = 4 * codes.shape[0], codes.shape[1], zeros.shape[0]
     if zeros.shape[1] * 4 != n:
-        raise reading.not_8_bit(layer, round(32 * zeros.shape[1] / n))
+        raise not_8_bit(layer, round(32 * zeros.shape[1] / n))
     scales = part(store, f"{layer}.scales", [(groups, n)])
     columns = next((size for size in (size if size > 0 else k for size in sizes) if -(-k // size) == groups), None)
     if columns is None:
@@ -140,7 +154,7 @@ def _show(source: Source, store: Store, layer: str, sizes: list[int], offset: in
         return replace(found, zeros=spread(points())) if scheme.asymmetric else found
 
     size = reading.even_group(k, columns) if columns in sizes else None
-    scheme = Scheme("w8a16", size, asymmetric=bool(points().any()), reordered=group_of is not None)
+    scheme = Scheme("w8a16", size, asymmetric=zeros.readable and bool(points().any()), reordered=group_of is not None)
     reading.show(source, store, layer, _LEAVES, scheme, (n, k), weight)
     return scheme
 
@@ -160,5 +174,12 @@ GPTQ = Format(
     loaders=("octavo", "vllm", "transformers"),
     transformers_fault=_transformers_fault,
     read=_read,
+    floats=_gptq_floats,
 )
-AUTO_ROUND = replace(GPTQ, name="auto-round", encode=by_layer(partial(_encode, False)), describe=_describe_auto_round)
+AUTO_ROUND = replace(
+    GPTQ,
+    name="auto-round",
+    encode=by_layer(partial(_encode, False)),
+    describe=_describe_auto_round,
+    floats=_auto_round_floats,
+)

@@ -2,27 +2,20 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from octavo.errors import OctavoError
+from octavo.models.declared import unreadable
 from octavo.models.source import Source
 from octavo.models.store import Store, Stored
 from octavo.models.views import Quantized
 from octavo.scheme import Scheme
 from octavo.weight import QuantizedWeight
 
-CONFIG_KEYS = "quantization_config", "compression_config", "quantization"
 # Models whose linear layers are transformers' Conv1D, which holds its weight as [K, N].
 _TRANSPOSED = "gpt2", "openai-gpt", "imagegpt"
-
-
-def declared(source: Source) -> Any:
-    """The `quantization_config`, wherever in config.json it is."""
-    configs = [source.config, *(value for value in source.config.values() if isinstance(value, dict))]
-    return next((config[key] for config in configs for key in CONFIG_KEYS if config.get(key)), None)
 
 
 def is_transposed(source: Source) -> bool:
@@ -33,19 +26,6 @@ def contradiction(detail: str) -> OctavoError:
     return OctavoError(
         f"This checkpoint's config contradicts its tensors: {detail}. Check that they belong together, or quantize the "
         "original again."
-    )
-
-
-def unreadable(what: str) -> OctavoError:
-    return OctavoError(
-        f"This checkpoint has {what}, which Octavo does not read. Run `octavo quantize` on the original."
-    )
-
-
-def not_8_bit(what: str, bits: object) -> OctavoError:
-    return OctavoError(
-        f"{what} is {str(bits)[:20]}-bit, and Octavo takes only 8-bit checkpoints. Run `octavo quantize` on the 16-bit "
-        "original."
     )
 
 
@@ -77,6 +57,11 @@ def positive(stored: Stored) -> Tensor:
     return values
 
 
+def any_set(stored: Stored | None) -> bool:
+    """Whether a tensor is known to hold more than zeros."""
+    return bool(stored and stored.readable and stored.read().any())
+
+
 def even_group(width: int, size: int | None) -> int | None:
     """Some tools let a row's last group be short. Smaller groups that repeat the scales say the same, evenly."""
     return math.gcd(width, size) if size else None
@@ -91,7 +76,7 @@ def spread(values: Tensor, shape: tuple[int, int], rows: int, columns: int) -> T
 
 def group_order(index: Stored | None, size: int) -> Tensor | None:
     """Each column's group, from a `g_idx`. None if the groups are in their usual order."""
-    if index is None:
+    if index is None or not index.readable:
         return None
     groups, usual = index.read().long(), torch.arange(index.shape[0]) // size
     if not torch.equal(groups.sort().values, usual):

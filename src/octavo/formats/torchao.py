@@ -2,7 +2,6 @@
 
 import json
 import re
-from functools import cache
 from typing import Any
 
 import torch
@@ -10,21 +9,17 @@ from torch import Tensor
 
 from octavo.formats import naming, reading
 from octavo.formats.base import Format, Json, Layer, Plan, by_layer
-from octavo.formats.reading import contradiction, part, unreadable
+from octavo.formats.reading import contradiction, part
+from octavo.models import declared
+from octavo.models.declared import unreadable
 from octavo.models.families import is_routed
 from octavo.models.source import Source
-from octavo.models.store import Store, Stored, header_notes
+from octavo.models.store import Store, Stored
 from octavo.scheme import Scheme
 from octavo.weight import QuantizedWeight
 
 CODES = "._weight_qdata"
 
-_CONFIGS = {
-    "w8a8": "Int8DynamicActivationInt8WeightConfig",
-    "w8a16": "Int8WeightOnlyConfig",
-    "fp8": "Float8DynamicActivationFloat8WeightConfig",
-    "fp8a16": "Float8WeightOnlyConfig",
-}
 _LEAVES = "_weight_qdata", "_weight_scale", "_weight_zero_point"
 # The last two are from before torchao 0.15, and only in pickles.
 _CLASSES = "Int8Tensor", "Float8Tensor", "AffineQuantizedTensor", "LinearActivationQuantizedTensor"
@@ -87,22 +82,19 @@ def _describe(plan: Plan, written: list[Stored]) -> dict[str, Json]:
     data = {} if scheme.name == "fp8a16" else {"granularity": {**_PER_ROW, "_version": 1}}
     config = {
         "quant_method": "torchao",
-        "quant_type": {"default": _object(_CONFIGS[scheme.name], data, _version=2)},
+        "quant_type": {"default": _object(declared.TORCHAO_CONFIGS[scheme.name], data, _version=2)},
         "modules_to_not_convert": list(dict.fromkeys([*skipped, *naming.towers(plan.model)])),
     }
     return {"config.json": {"quantization_config": config}}
 
 
 def _read(source: Source, store: Store) -> Store:
-    named = json.dumps((reading.declared(source) or {}).get("quant_type"))
-    if narrow := re.search(r"(?i)(?:int|fp)([1-7x])", named):
-        raise reading.not_8_bit("This torchao checkpoint", narrow[1] if narrow[1].isdigit() else "under 8")
-    allowed = {name for name, config in _CONFIGS.items() if config in named}
-    store, notes = dict(store), cache(header_notes)
+    allowed = {scheme.name for scheme in declared.torchao_schemes(source)}
+    store, notes = dict(store), {file: stored.notes() for file, stored in {s.file: s for s in store.values()}.items()}
     if other := next((name for name in store if "._" in name and not name.endswith(_LEAVES)), None):
         raise unreadable(f"the torchao tensor {other}")
     for layer in [name.removesuffix(CODES) for name in store if name.endswith(CODES)]:
-        entry = notes(store[layer + CODES].file).get(f"{layer}.weight")
+        entry = notes[store[layer + CODES].file].get(f"{layer}.weight")
         if entry is None:
             raise contradiction(f"the header of {store[layer + CODES].file.name} does not describe {layer}")
         scheme = _show(source, store, layer, json.loads(entry))
@@ -125,7 +117,7 @@ def _show(source: Source, store: Store, layer: str, entry: Json) -> Scheme:
     scheme = Scheme(
         ("w8a8" if inputs else "w8a16") if codes.dtype == torch.int8 else ("fp8" if inputs else "fp8a16"),
         reading.even_group(k, columns) if columns < k else None,
-        asymmetric=bool(zeros and zeros.read().any()),
+        asymmetric=reading.any_set(zeros),
         # In a pickle, MappingType.ASYMMETRIC may be the number 3.
         shifted=bool(re.search(r'(?i)asymm|"MappingType", "_data": {"arguments": \[3', json.dumps(inputs))),
         block=rows if 1 < rows < n and columns < k else None,

@@ -19,7 +19,7 @@ from transformers import (
 )
 from transformers import __version__ as transformers_version
 
-from octavo.errors import OctavoError, summary
+from octavo.errors import OctavoError, UnknownModelError, summary
 from octavo.models.kinds import named_architecture
 from octavo.models.source import Source
 from octavo.recipe import Kind
@@ -29,7 +29,7 @@ def build(source: Source, kind: Kind) -> PreTrainedModel:
     """The float32 model, with its parameters on the meta device."""
     model_type = source.config.get("model_type")
     if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
-        raise OctavoError(
+        raise UnknownModelError(
             f"transformers {transformers_version} does not know the model_type {model_type!r} of {source.name}, and "
             "Octavo never runs a checkpoint's own code. Upgrade transformers, or use a model that it supports."
         )
@@ -69,7 +69,7 @@ def _architecture(source: Source, config: PreTrainedConfig, kind: Kind) -> type[
         scores = kind == "reranker" and config.num_labels in (1, 2)
         found = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None) if scores else None
     elif is_encoder(config):
-        raise OctavoError(
+        raise UnknownModelError(
             f"{source.name} is an encoder with no head that ranks. If it embeds text, add --kind embedder."
         )
     elif wrapper and config.get_text_config() is not config and not named.endswith("CausalLM"):
@@ -77,7 +77,7 @@ def _architecture(source: Source, config: PreTrainedConfig, kind: Kind) -> type[
     elif causal and (not named or named.endswith(("CausalLM", "Model", causal.__name__))):
         found = causal
     if not isinstance(found, type) or config.is_encoder_decoder:
-        raise OctavoError(
+        raise UnknownModelError(
             f"{source.name} is a {named or config.model_type}, which Octavo cannot take with --kind "
             f"{kind}. Give a decoder-only language model, an embedder, or a reranker with one or two labels."
         )

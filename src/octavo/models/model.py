@@ -149,7 +149,7 @@ def _tie(skeleton: PreTrainedModel, store: Store, stored_as: dict[str, str]) -> 
 
 
 def _equal(a: Stored, b: Stored, step: int = 4096) -> bool:
-    starts = range(0, a.shape[0], step)
+    starts = range(0, a.shape[0] if a.readable else 0, step)
     return a.shape == b.shape and all(torch.equal(a.rows(at, at + step), b.rows(at, at + step)) for at in starts)
 
 

@@ -74,7 +74,7 @@ def fetch(source: Source, weights: bool = True) -> Source:
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
     wanted = side_files(tuple(sizes))
     if weights and (entry := weight_entry(sizes) or (GGUF_FILE in sizes and GGUF_FILE)):
-        _download(source.name, source.revision, [entry])
+        download(source, [entry])
         wanted += weight_files(source.folder, entry)
     missing = [name for name in wanted if not (source.folder / name).exists()]
     needed, free = sum(sizes.get(name, 0) for name in missing), shutil.disk_usage(source.folder).free
@@ -86,6 +86,10 @@ def fetch(source: Source, weights: bool = True) -> Source:
     if missing:
         _download(source.name, source.revision, missing, show=console.is_terminal)
     return Source(source.folder, source.name, source.revision, source.config, tuple(sorted(sizes)))
+
+
+def download(source: Source, names: list[str]) -> None:
+    _download(source.name, source.revision, names)
 
 
 def weight_entry(names: Collection[str]) -> str | None:

@@ -5,10 +5,13 @@ import math
 import os
 import re
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 from huggingface_hub import HfApi
@@ -18,7 +21,7 @@ from torch import Tensor
 from octavo.errors import OctavoError, damaged, some, summary
 from octavo.files import read_json
 from octavo.models.pickles import unpickle
-from octavo.models.source import WEIGHT_FILES, Source, weight_entry, weight_files
+from octavo.models.source import WEIGHT_FILES, Source, download, weight_entry, weight_files
 
 _DTYPES = {
     "F64": torch.float64,
@@ -47,6 +50,8 @@ class Stored:
     offset: int | None  # of its first byte; None in a pickle
     first: int = 0  # for a part of the tensor, such as one expert: the element that it starts at
 
+    readable: ClassVar[bool] = True
+
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
@@ -66,6 +71,13 @@ class Stored:
         width = math.prod(self.shape[1:])
         return self._read([(row * width, (row + 1) * width) for row in rows]).view(-1, *self.shape[1:])
 
+    def notes(self) -> dict[str, str]:
+        """The text that its file keeps beside the tensors."""
+        if self.file.suffix != ".safetensors":
+            return unpickle(self.file)[1]
+        with safe_open(self.file, "pt", backend="pread") as file:
+            return file.metadata() or {}
+
     def _read(self, spans: list[tuple[int, int]]) -> Tensor:
         """Runs of elements, joined. safetensors' own slices read the whole tensor unless the file is mapped."""
         spans = [(self.first + start, self.first + stop) for start, stop in spans]
@@ -83,6 +95,17 @@ class Stored:
                     raise damaged(self.file, "it shrank while it was being read")
                 buffer = buffer[count:]
         return out
+
+
+@dataclass(frozen=True, kw_only=True)
+class Remote(Stored):
+    """A tensor on the Hub, of which only the header was fetched."""
+
+    readable: ClassVar[bool] = False
+    text: dict[str, str] = field(compare=False, repr=False)
+
+    def notes(self) -> dict[str, str]:
+        return self.text
 
 
 Store = dict[str, Stored]
@@ -112,11 +135,17 @@ def hub_store(source: Source) -> Store:
     with suppress(OctavoError):
         return open_store(source.folder)
     try:
-        files = HfApi().get_safetensors_metadata(source.name, revision=source.revision).files_metadata
+        entry = weight_entry(source.listed) or WEIGHT_FILES[0]
+        if entry.endswith(".json"):
+            download(source, [entry])
+        files = weight_files(source.folder, entry)
+        with ThreadPoolExecutor(8) as pool:
+            read = partial(HfApi().parse_safetensors_file_metadata, source.name, revision=source.revision)
+            headers = dict(zip(files, pool.map(read, files), strict=True))
         return {
-            name: Stored(source.folder / file, name, tuple(tensor.shape), _DTYPES[tensor.dtype], None)
-            for file, header in files.items()
-            for name, tensor in header.tensors.items()
+            name: Remote(source.folder / file, name, tuple(one.shape), _DTYPES[one.dtype], None, text=header.metadata)
+            for file, header in headers.items()
+            for name, one in header.tensors.items()
         }
     except Exception as error:  # The Hub client passes on its HTTP library's errors, which share no base class.
         raise OctavoError(
@@ -157,11 +186,3 @@ def list_file(path: Path) -> list[Stored]:
         Stored(path, name, tuple(item["shape"]), _DTYPES[item["dtype"]], start + item["data_offsets"][0])
         for name, item in header.items()
     ]
-
-
-def header_notes(path: Path) -> dict[str, str]:
-    """The text that a file keeps beside its tensors."""
-    if path.suffix != ".safetensors":
-        return unpickle(path)[1]
-    with safe_open(path, "pt", backend="pread") as file:
-        return file.metadata() or {}

@@ -13,7 +13,7 @@ from octavo.scheme import Scheme
 from octavo.weight import QuantizedWeight
 
 
-def _place(stored: Stored) -> list[Any]:
+def place(stored: Stored) -> list[Any]:
     return [getattr(stored, field.name) for field in fields(Stored)]
 
 
@@ -43,7 +43,7 @@ class Changed(Stored):
 
 
 def changed(stored: Stored, change: Callable[[Tensor], Tensor], by_row: bool) -> Changed:
-    return Changed(*_place(stored), change=change, origin=stored, by_row=by_row)
+    return Changed(*place(stored), change=change, origin=stored, by_row=by_row)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +86,7 @@ def recast(store: Store, usual: torch.dtype, dtype: torch.dtype) -> Store:
     def one(stored: Stored) -> Stored:
         if stored.dtype == dtype or stored.dtype not in (usual, torch.float16, torch.bfloat16):
             return stored
-        view = stored if isinstance(stored, Quantized) else Recast(*_place(stored), origin=stored)
+        view = stored if isinstance(stored, Quantized) else Recast(*place(stored), origin=stored)
         return replace(view, dtype=dtype)
 
     return {key: one(stored) for key, stored in store.items()}

@@ -9,7 +9,7 @@ import os
 import shutil
 import tempfile
 from collections import Counter, defaultdict
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from octavo.formats.base import Layer
 from octavo.measure import divergence, verify
 from octavo.models.source import Source, fetch
 from octavo.models.store import Store, Stored, hub_store, open_store
+from octavo.models.views import place
 from octavo.models.walk import Call, Walker, load_block
 from octavo.pipeline import budget, needs, shards
 from octavo.pipeline.activations import Feed
@@ -41,7 +42,7 @@ def headers(source: Source) -> tuple[Source, Store]:
     """Like `job.download`, but with invented weights of the right shapes."""
     source = fetch(source, weights=False)
     store = hub_store(source) if source.revision else open_store(source.folder)
-    return source, {key: _Invented(*astuple(stored)) for key, stored in store.items()}
+    return source, {key: _Invented(*place(stored)) for key, stored in store.items()}
 
 
 def forecast(job: Job, target: Path, clock: Clock) -> dict[str, Any]:

@@ -9,22 +9,24 @@ from pathlib import PurePath
 import torch
 from torch import Tensor
 
+from octavo.deploy import shape as shapes
 from octavo.errors import OctavoError, some
 from octavo.formats.base import Format, Layer, Plan
-from octavo.formats.catalogue import FORMATS, is_quantized, require_fit
+from octavo.formats.catalogue import FORMATS, require_fit
 from octavo.manifest import Text
 from octavo.measure import verify
 from octavo.methods import rotate, rtn
 from octavo.models import architecture, kinds
+from octavo.models.declared import is_quantized
 from octavo.models.families import Site, sites_in
 from octavo.models.model import Model, open_model, unused, weight_paths
 from octavo.models.source import Source, fetch
 from octavo.models.store import Store, open_store
 from octavo.models.views import Changed, recast
-from octavo.pipeline import layers
+from octavo.pipeline import aim, layers
 from octavo.pipeline.resolve import resolve
 from octavo.pipeline.sharding import Shard, block_contents, plan_shards
-from octavo.recipe import Recipe, needs_data, scheme_of
+from octavo.recipe import AIMS, Recipe, needs_data, scheme_of
 from octavo.scheme import Scheme
 from octavo.texts import documents, tokens
 from octavo.texts.tokens import Samples
@@ -80,7 +82,11 @@ def download(source: Source) -> tuple[Source, Store]:
 def prepare(
     source: Source, recipe: Recipe, verified: bool, get: Callable[[Source], tuple[Source, Store]] = download
 ) -> Job:
-    # What the schemes alone rule out is refused before any download.
+    # What the config and the schemes alone rule out is refused before any download.
+    _refuse_quantized(source)
+    recipe, advised = aim.choose(recipe, shapes.of(source)) if recipe.gpu else (recipe, [])
+    if not recipe.ignore:
+        aim.require_start(source, recipe)
     target, cache = FORMATS[recipe.format], recipe.kv_cache != "none"
     schemes = {scheme_of(recipe)} | ({Scheme("w8a16", recipe.group_size)} if recipe.max_kl else set())
     require_fit(target, schemes, cache)
@@ -95,9 +101,13 @@ def prepare(
     plan = Plan(model, {layer.key: layer for layer in chosen}, cache)
     require_fit(target, schemes, cache, plan)
     if recipe.max_kl:
-        gentle = {key: replace(layer, scheme=Scheme("w8a16")) for key, layer in plan.layers.items()}
-        require_fit(target, schemes, cache, replace(plan, layers=gentle))
-    notes += more + _model_notes(original) + target.notes(plan)
+        # A budget may move any layer to w8a16.
+        gentle = replace(plan, layers={key: replace(at, scheme=Scheme("w8a16")) for key, at in plan.layers.items()})
+        require_fit(target, schemes, cache, gentle)
+        aim.require_start(source, recipe, gentle)
+    notes = (
+        advised + notes + more + _model_notes(original) + target.notes(plan) + aim.require_start(source, recipe, plan)
+    )
 
     quantized, tables, contents = (
         {layer.module for layer in chosen},
@@ -147,7 +157,6 @@ def _text_notes(texts: list[Text], length: int) -> list[str]:
 
 
 def _open(source: Source, recipe: Recipe, get: Callable[[Source], tuple[Source, Store]]) -> Model:
-    _refuse_quantized(source)
     kind = recipe.kind or kinds.detect(source)
     if source.revision:
         architecture.build(source, kind or "generator")  # What cannot work is refused before the download.
@@ -191,7 +200,7 @@ def identity(job: Job) -> str:
         [version(name) for name in ("octavo", "torch", "transformers")],
         job.model.source.config,
         [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in weight_paths(job.model)],
-        job.recipe.model_dump(exclude={"max_memory", "max_kl"}),
+        job.recipe.model_dump(exclude={"max_memory", "max_kl", *AIMS}),
         [samples and (samples.tokens, samples.types) for samples in (job.calibration, *(job.budget or ()))],
         job.shards,
     )

@@ -12,10 +12,10 @@ from octavo.errors import some
 from octavo.files import sha256, write_json
 from octavo.formats import gguf, mobilint
 from octavo.formats.naming import float_layers
-from octavo.formats.reading import CONFIG_KEYS
 from octavo.manifest import MANIFEST, Budget, Experts, Manifest, Rounding, Tensors
 from octavo.measure import card
 from octavo.methods.observe import MIN_TOKENS
+from octavo.models.declared import CONFIG_KEYS
 from octavo.models.model import is_tied, weight_paths
 from octavo.models.source import FORMAT_FILES, GGUF_FILE, side_files
 from octavo.models.store import list_file

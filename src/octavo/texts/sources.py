@@ -83,12 +83,24 @@ def read(source: TextSource, passage_length: int, digest: "hashlib._Hash") -> It
     """The source's documents. `digest` is fed what identifies a folder or a data set."""
     for path in source.files:
         if not source.single:
-            digest.update(f"{sha256(path)}  ".encode() + os.fsencode(path.relative_to(source.name)) + b"\n")
+            digest.update(_line(source, path))
         yield from documents.documents(path, passage_length)
     if not source.files:
         for document in documents.read(_data_set(source.name)):
             digest.update(ascii(document).encode())
             yield document
+
+
+def fingerprint(entry: str) -> str:
+    """The hash that a run would record for a file or a folder."""
+    source = _parse(entry)
+    if source.single:
+        return sha256(source.files[0])
+    return hashlib.sha256(b"".join(_line(source, path) for path in source.files)).hexdigest()
+
+
+def _line(source: TextSource, path: Path) -> bytes:
+    return f"{sha256(path)}  ".encode() + os.fsencode(path.relative_to(source.name)) + b"\n"
 
 
 def _data_set(name: str) -> documents.Records:

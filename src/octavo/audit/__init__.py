@@ -1,0 +1,1 @@
+"""Checking a checkpoint before it is deployed, and starting the engine."""

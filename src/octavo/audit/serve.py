@@ -1,0 +1,100 @@
+"""`octavo serve`: the command line that a checked and planned checkpoint is served with."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from octavo.deploy import command, findings, hardware, plan, subject, target, verdict
+from octavo.deploy.capacity import Options
+from octavo.deploy.findings import Finding
+from octavo.deploy.target import TESTED
+from octavo.errors import OctavoError, VerdictError
+from octavo.models.source import fetch, locate
+
+_SHORT = {"-tp": "--tensor-parallel-size", "-q": "--quantization", "-sc": "--speculative-config"}
+
+
+@dataclass(frozen=True)
+class Launch:
+    program: str
+    arguments: list[str]
+    target: str
+    findings: list[dict[str, Any]]
+
+
+def prepare(checkpoint: str, host: str, port: int | None, extra: list[str], checked: bool) -> Launch:
+    """`extra` is passed on. Those of its flags that change the verdict or the plan are heeded."""
+    engine = target.installed()
+    if not engine:
+        raise OctavoError(
+            "There is no `vllm` on the PATH. For an NVIDIA GPU, run `pip install vllm`, best in an environment of its "
+            f"own, and put that one's bin folder on the PATH. For a CPU (release {TESTED}) or another device, see "
+            "https://docs.vllm.ai/en/latest/getting_started/installation."
+        )
+    given = _flags(extra)
+    device = hardware.this_cpu() if "cpu" in engine.version else hardware.detect()
+    where = target.resolve(device, _number(given, "--tensor-parallel-size") or 1, engine.version, engine)
+    source = fetch(locate(checkpoint), weights=False)
+    name = plan.names(checkpoint, source)
+
+    from octavo.audit import integrity  # late, because all before this needs no torch
+
+    examined = integrity.examine(source, name[0]) if checked else None
+    # People do edit a template or a sampling default.
+    found = [
+        replace(one, level="warning") if one.id == "file-changed" else one
+        for one in (examined.findings if examined else [])
+    ]
+    chosen, flags = examined.subject if examined else None, command.Flags()
+    try:
+        chosen = chosen or subject.from_config(source, name[0])
+    except OctavoError as error:
+        found.append(Finding("not-planned", "unknown", f"It is served without a plan. {error}"))
+    if chosen:
+        cache = given.get("--kv-cache-dtype", "auto") or "auto"
+        drafts = re.search(r"num_speculative_tokens\W+(\d{1,2})", given.get("--speculative-config") or "")
+        options = Options(
+            fp8_cache=chosen.cache_scales if cache == "auto" else cache.startswith("fp8"),
+            mtp=int(drafts[1]) if drafts and chosen.shape.draft_layers else 0,
+            vision="--language-model-only" not in given,
+            batch_tokens=_number(given, "--max-num-batched-tokens"),
+        )
+        request = plan.Request(
+            where, options, _number(given, "--max-model-len"), _number(given, "--kv-cache-memory-bytes")
+        )
+        _, notes, flags = plan.outcome(source, chosen, request)
+        # The plan does not cover these, each of which spreads the weights further.
+        spread = given.keys() & {
+            "--pipeline-parallel-size",
+            "-pp",
+            "--cpu-offload-gb",
+            "--enable-expert-parallel",
+            "-ep",
+        }
+        found += verdict.doubted(notes) if spread else notes
+    if checked and not findings.passed(found):
+        errors = "\n".join(f"  {findings.sentence(one)}" for one in found if one.level == "error")
+        raise VerdictError(f"{checkpoint} is not fit to serve on {where}. --no-check starts vLLM anyway.\n{errors}")
+
+    flags |= {"--host": host} | ({"--port": str(port)} if port is not None else {})
+    overridden = {flag.replace("--no-", "--") for flag in given}
+    ours = {flag: value for flag, value in flags.items() if flag.replace("--no-", "--") not in overridden}
+    return Launch(engine.program, [*command.arguments(name, ours), *extra], str(where), findings.listed(found))
+
+
+def _flags(words: list[str]) -> command.Flags:
+    found: command.Flags = {}
+    for word, following in zip(words, [*words[1:], None], strict=False):
+        if word.startswith("-"):
+            flag, joined, value = word.partition("=")
+            found[_SHORT.get(flag, flag.replace("_", "-"))] = value if joined else following
+    return found
+
+
+def _number(flags: command.Flags, flag: str) -> int | None:
+    """As vLLM reads it: 1k is 1,000 and 1K is 1,024. None for anything else, such as auto."""
+    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?)([kmgKMG]?)", flags.get(flag) or "")
+    if not found:
+        return None
+    power = " kmg".index(found[2].lower() or " ")
+    return int(float(found[1]) * (1024 if found[2].isupper() else 1000) ** power) or None

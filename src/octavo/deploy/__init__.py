@@ -1,0 +1,1 @@
+"""What an engine will do with a model, worked out from its config. Nothing here imports torch."""

@@ -1,0 +1,116 @@
+"""The flags of `vllm serve`: only those without which it would fail, or do less than was planned."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+
+from octavo.deploy import capacity
+from octavo.deploy.capacity import Options
+from octavo.deploy.subject import Subject
+from octavo.deploy.target import Target
+from octavo.errors import OctavoError
+from octavo.files import open_text, read_json
+from octavo.models.kinds import named_architecture
+from octavo.models.source import Source
+
+Flags = dict[str, str | None]
+
+# The parsers of tool calls and of reasoning.
+_PARSERS = {
+    **dict.fromkeys(("qwen2", "qwen2_moe"), ("hermes", None)),
+    **dict.fromkeys(("qwen3", "qwen3_moe"), ("hermes", "qwen3")),
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), ("qwen3_coder", "qwen3")),
+    **dict.fromkeys(("granite", "granitemoe"), ("granite", None)),
+    **dict.fromkeys(("mistral", "mixtral"), ("mistral", None)),
+    "llama": ("llama3_json", None),
+}
+# Fine-tunes change the form of a tool call, and a parser whose tokens the model lacks is an error. So where the chat
+# template is at hand, these words in it decide.
+_MARKS = {
+    "<function=": "qwen3_coder",
+    "<tool_call>": "hermes",
+    "[TOOL_CALLS]": "mistral",
+    "ipython": "llama3_json",
+    "<|start_of_role|>available_tools": "granite",
+}
+_MAX_TEMPLATE = 1 << 20  # characters
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Those that differ from vLLM's own."""
+
+    length: int | str | None = None
+    requests: int | None = None
+    cache_bytes: int | None = None
+
+
+def flags(source: Source, subject: Subject, target: Target, options: Options, limits: Limits) -> Flags:
+    shape, found = subject.shape, _device(subject, target)
+    numbers = {
+        "--tensor-parallel-size": target.tp if target.tp > 1 else None,
+        "--max-model-len": limits.length,
+        "--max-num-seqs": limits.requests,
+        "--kv-cache-memory-bytes": limits.cache_bytes,
+    }
+    found |= {flag: str(value) for flag, value in numbers.items() if value}
+    # A checkpoint with KV scales makes FP8 the default.
+    if options.fp8_cache != subject.cache_scales:
+        narrow = subject.dtype == "float16" or "--dtype" in found
+        found["--kv-cache-dtype"] = "fp8" if options.fp8_cache else "float16" if narrow else "bfloat16"
+    wanted, usual = capacity.prefix_caching(shape, target, options), not shape.delta or target.since("0.28.0")
+    if shape.layers and wanted != usual:
+        found["--enable-prefix-caching" if wanted else "--no-enable-prefix-caching"] = None
+    if shape.vision and not options.vision:
+        no_images = {"--limit-mm-per-prompt": _json({"image": 0, "video": 0})}
+        found |= {"--language-model-only": None} if target.since("0.17.0") else no_images
+    if options.mtp:
+        found["--speculative-config"] = _json({"method": "mtp", "num_speculative_tokens": options.mtp})
+    return found | (_parsers(source, subject) if subject.kind == "generator" else _pooling(source, subject))
+
+
+def arguments(model: list[str], found: Flags) -> list[str]:
+    return ["vllm", "serve", *model, *(word for pair in found.items() for word in pair if word is not None)]
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def _device(subject: Subject, target: Target) -> Flags:
+    found: Flags = {"--quantization": "ascend"} if subject.format == "ascend" else {}
+    if target.hardware.platform == "310p":
+        # Capturing graphs is reported to fail there, with error 507903.
+        found |= {"--dtype": "float16", "--enforce-eager": None, "--gpu-memory-utilization": "0.9"}
+        found |= {"--mamba-ssm-cache-dtype": "float16"} if subject.shape.delta else {}
+    return found
+
+
+def _pooling(source: Source, subject: Subject) -> Flags:
+    found: Flags = {"--runner": "pooling"}
+    if subject.kind == "reranker" and named_architecture(source) == "Qwen3ForCausalLM":
+        overrides = {"architectures": ["Qwen3ForSequenceClassification"], "classifier_from_token": ["no", "yes"]}
+        found["--hf-overrides"] = _json(overrides | {"is_original_qwen3_reranker": True})
+    return found
+
+
+def _parsers(source: Source, subject: Subject) -> Flags:
+    shape, template = subject.shape, _template(source)
+    tools, reasoning = _PARSERS.get(shape.model_type, (None, None))
+    if template is not None:
+        marked = next((parser for mark, parser in _MARKS.items() if mark in template), None)
+        tools = (marked or (tools if tools == "granite" else None)) if tools and "tools" in template else None
+        reasoning = reasoning if "<think>" in template else None
+    elif (tools == "llama3_json" and shape.vocabulary != 128_256) or (tools == "mistral" and shape.vocabulary < 32_768):
+        tools = None  # Earlier models of these families call no tools.
+    found: Flags = {"--enable-auto-tool-choice": None, "--tool-call-parser": tools} if tools else {}
+    return found | ({"--reasoning-parser": reasoning} if reasoning else {})
+
+
+def _template(source: Source) -> str | None:
+    """None if the tokenizer's files are not here."""
+    with suppress(OSError, UnicodeError), open_text(source.folder / "chat_template.jinja") as file:
+        return file.read(_MAX_TEMPLATE)
+    with suppress(OSError, OctavoError):
+        return str(read_json(source.folder / "tokenizer_config.json").get("chat_template") or "")
+    return None

@@ -1,0 +1,129 @@
+"""The devices that a model can be planned for, and finding those of this machine."""
+
+import os
+import re
+import shutil
+import subprocess
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Literal
+
+from octavo.errors import OctavoError
+
+GIB = 1 << 30
+
+Platform = Literal["cuda", "310p", "910b", "cpu"]
+
+
+@dataclass(frozen=True)
+class Hardware:
+    name: str
+    platform: Platform
+    memory: int  # bytes of one device
+    sm: int = 0  # compute capability, times ten
+    features: frozenset[str] = frozenset()  # of a CPU
+
+    @property
+    def is_ascend(self) -> bool:
+        return self.platform in ("310p", "910b")
+
+
+# Names, compute capability, and for each size that is sold the GiB that a program gets, roughly. A name without a size
+# means the first.
+_NVIDIA: dict[str, tuple[int, dict[int, float]]] = {
+    "V100": (70, {16: 15.7, 32: 31.7}),
+    "T4": (75, {16: 14.5}),
+    "A100": (80, {80: 79.1, 40: 39.4}),
+    "A800": (80, {80: 79.1, 40: 39.4}),
+    "A30": (80, {24: 23.5}),
+    "A10": (86, {24: 22.0}),
+    "A10G": (86, {24: 22.0}),
+    "A40": (86, {48: 44.3}),
+    "RTX A5000": (86, {24: 23.5}),
+    "RTX A6000": (86, {48: 47.4}),
+    "RTX 3090": (86, {24: 23.5}),
+    "L4": (89, {24: 22.0}),
+    "L20": (89, {48: 44.4}),
+    "L40": (89, {48: 44.4}),
+    "L40S": (89, {48: 44.4}),
+    "RTX 4080": (89, {16: 15.6}),
+    "RTX 4090": (89, {24: 23.5}),
+    "RTX 6000 Ada": (89, {48: 47.4}),
+    "H20": (90, {96: 95.0}),
+    "H100": (90, {80: 79.1}),
+    "H100 NVL": (90, {94: 93.0}),
+    "H800": (90, {80: 79.1}),
+    "H200": (90, {141: 139.7}),
+    "B200": (100, {180: 178.3, 192: 178.3}),
+    "RTX 5080": (120, {16: 15.4}),
+    "RTX 5090": (120, {32: 31.3}),
+    "RTX PRO 6000": (120, {96: 94.9}),
+}
+# One chip. An Atlas 300I Duo card has two.
+_ASCEND: dict[str, tuple[Platform, dict[int, float]]] = {
+    "Ascend 310P3": ("310p", {24: 24.0, 48: 44.0}),
+    "Ascend 910B": ("910b", {64: 60.9, 32: 29.5}),
+}
+_ALIASES = {"310p": "310p3", "300i": "310p3", "300iduo": "310p3", "3090ti": "3090", "4090d": "4090"}
+_ALIASES |= {"4080super": "4080", "h200nvl": "h200"} | {f"910b{number}": "910b" for number in range(1, 5)}
+_NOISE = r"nvidia|geforce|tesla|huawei|ascend|atlas|rtx|gpu|npu|this|sxm\d?|pcie?|hbm\d?e?|generation|blackwell"
+_NOISE += r"|server|workstation|edition|[^a-z0-9]"
+_SIZE = r"(?<![a-z0-9.])(\d{1,4}(?:\.\d+)?) ?g(?:i?b)?\b"
+
+
+def find(name: str) -> Hardware:
+    """By any usual spelling. `sm89:24GB` describes an NVIDIA card that the table lacks."""
+    text = name.lower().replace("_", " ")
+    sized = re.search(_SIZE, text)
+    size, key = float(sized[1]) if sized else None, _key(re.sub(_SIZE, "", text))
+    known = {_key(one): one for one in (*_NVIDIA, *_ASCEND)}
+    found = known.get(_ALIASES.get(key, key))
+    if size != 0:
+        if key == "cpu":
+            return replace(this_cpu(), memory=int(size * GIB)) if size else this_cpu()
+        if size and (described := re.fullmatch(r"sm(\d{2,3})", key)):
+            return Hardware(f"SM {int(described[1]) / 10} with {size:g} GB", "cuda", int(size * GIB), int(described[1]))
+        if found:
+            kind, sizes = _NVIDIA.get(found) or _ASCEND[found]
+            size = size or (32 if key == "910b4" else next(iter(sizes)))
+            label = f"{found} {size:g}GB" if len(sizes) > 1 or size not in sizes else found
+            memory = int((sizes[int(size)] if size in sizes else size) * GIB)
+            return Hardware(label, "cuda", memory, kind) if isinstance(kind, int) else Hardware(label, kind, memory)
+    close = [known[one] for one in get_close_matches(key, known, 3)] or list(known.values())
+    raise OctavoError(
+        f"--gpu {name[:80]!r} is not in Octavo's table. Use {', '.join(close)} or cpu, or describe an NVIDIA card by "
+        "its compute capability and memory, as in sm89:24GB."
+    )
+
+
+def _key(name: str) -> str:
+    return re.sub(_NOISE, "", name.lower())
+
+
+def this_cpu() -> Hardware:
+    memory, features = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), []
+    with suppress(OSError, ValueError):  # A container may have less.
+        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    with suppress(OSError), Path("/proc/cpuinfo").open() as file:
+        features = next((line.split() for line in file if line.startswith("flags")), [])
+    return Hardware("this CPU", "cpu", memory, features=frozenset(features))
+
+
+def detect() -> Hardware:
+    """This machine's first visible accelerator, or else its CPU."""
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
+    listing = _ask("nvidia-smi", f"--id={first}", "--query-gpu=name,compute_cap,memory.total", "--format=csv,noheader")
+    if first and (card := re.match(r"(.+), (\d+)\.(\d), (\d+) MiB", listing)):
+        # Programs get about 2% less than nvidia-smi shows.
+        return Hardware(card[1], "cuda", int(int(card[4]) * 0.98) << 20, int(card[2] + card[3]))
+    chip = re.search(r"\b(310P|910B[1-4]?)", _ask("npu-smi", "info"))
+    return find(chip[1]) if chip else this_cpu()
+
+
+def _ask(program: str, *arguments: str) -> str:
+    with suppress(OSError, subprocess.SubprocessError):
+        if shutil.which(program):
+            return subprocess.run([program, *arguments], capture_output=True, text=True, timeout=20, check=True).stdout
+    return ""
