@@ -100,7 +100,8 @@ def test_the_way_out_of_torchao_is_a_command_that_works(cli, original, tmp_path,
 
 
 def test_experts_by_release(tmp_path, out):
-    sizes = {"hidden_size": 128, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 256}
+    sizes |= {"num_attention_heads": 8, "linear_num_value_heads": 8}
     source = tiny.save(tmp_path / "source", "qwen3_5_moe", **sizes)
     octavo.quantize(source, out, Recipe(format="auto-round", group_size=32), verify=False)
     assert ids(octavo.check(out, gpu="3090", tp=2, vllm="0.20.1")) == ["marlin-int8-experts"]

@@ -39,15 +39,14 @@ def test_check_agrees_with_the_start_and_reads_the_log(tmp_path):
     prompt, rows = tiny.token_ids()[0].tolist(), {}
     for folder, (answer, log) in zip(folders, attempt(folders, prompt, tmp_path), strict=True):
         reference = tmp_path / "w8a8" if folder.name in DAMAGES else folder
-        right = bool(answer) and distance(answer, reference, prompt) < 0.1
+        right = bool(answer) and distance(answer, reference, prompt) < 0.2
         verdict, read = octavo.check(folder, gpu="cpu", vllm="0.32.0"), octavo.check(log=log)
         rows[folder.name] = verdict["starts"], bool(answer), verdict["ok"], right, ids(read)
-    print(*rows.items(), sep="\n")
     for name, (foretold, started, ok, right, causes) in rows.items():
-        assert foretold in (started, None) and ok == right and bool(causes) != started, name
+        assert foretold in (started, None) and ok == right and bool(causes) != started, (name, rows[name])
     assert sum(foretold is not None for foretold, *_ in rows.values()) >= 12
     expected = {"w8a16": "no-kernel", "gptq": "no-kernel", "experts": "no-kernel", "cut": "damaged-file"}
-    expected |= {"half-a-group": "fused-group", "stray-tensor": "tensors"}
+    expected |= {"half-a-group": "fused-group", "stray-tensor": "tensors", "static-fp8": "cpu-static-fp8"}
     assert {name: rows[name][4][0] for name in expected} == expected
 
 

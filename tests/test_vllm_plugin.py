@@ -71,7 +71,7 @@ def test_the_granite_mixture_answers_and_two_ranks_say_the_same(tmp_path):
     results = attempt(checkpoints, prompt, tmp_path, plugin=True)
     for checkpoint, answer, (_, log) in zip(checkpoints, answers(results), results, strict=True):
         assert "Paris" in answer["text"] and distance(answer, checkpoint, prompt) < 0.1
-        assert "kernels are on" in log.read_text()
+        assert f"{checkpoint.name} runs on Octavo's" in log.read_text()
     (split,) = answers(attempt(checkpoints[1:], prompt, tmp_path, plugin=True, tensor_parallel_size=2))
     assert split["text"] == answer["text"] and distance(split, checkpoints[1], prompt) < 0.1
 

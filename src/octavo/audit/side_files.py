@@ -29,7 +29,9 @@ def examine(source: Source, kind: Kind) -> Iterator[Finding]:
         except OctavoError as error:
             yield from_error("damaged-side-file", error, stops=True if name == "tokenizer.json" else None)
     if not listed & _VOCABULARIES:
-        yield Finding("no-tokenizer", "error", "There is no tokenizer.json, nor any other vocabulary.", _COPY)
+        yield Finding(
+            "no-tokenizer", "error", "There is no tokenizer.json, nor any other vocabulary.", _COPY, stops=True
+        )
     has_template = any("chat_template" in name for name in (*listed, *read.get("tokenizer_config.json", ())))
     if kind == "generator" and not has_template:
         message = "There is no chat template, so the model completes text but cannot chat."

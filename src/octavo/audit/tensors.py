@@ -22,6 +22,8 @@ from octavo.scheme import Scheme
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
 _SCALES = re.compile(r"\.(weight_scale|_weight_scale|scales|input_scale|deq_scale|[kv]_scale)$")
 _CACHE_SCALES = re.compile(r"\.(k|v|q|kv|prob)_(scale|zero_point)$|\.[kv]_cache\.scale$")
+# vLLM stops on a tensor that has no place. Without one that is missing, it may start and answer wrongly.
+_NO_PLACE = re.compile("has the shape|is quantized, but|declares no quantization|has no tensor such as")
 _AGAIN = "Quantize the original again."
 
 
@@ -54,7 +56,8 @@ def examine(source: Source, name: str) -> Opened:
     except UnreadableError:
         raise
     except OctavoError as error:
-        return Opened([*found, from_error("config-against-tensors", error)])
+        stops = True if _NO_PLACE.search(str(error)) else None
+        return Opened([*found, from_error("config-against-tensors", error, stops)])
     if not all(stored.readable for stored in raw.values()):
         message = "Only the headers were fetched, so the values of scales were not checked."
         found.append(Finding("headers-only", "note", message, "To check those, run this again on a copy."))

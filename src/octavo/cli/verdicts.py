@@ -42,7 +42,8 @@ def print_check(result: dict[str, Any]) -> None:
     if result["target"]:
         rows["Starts"] = f"{_ANSWERS[result['starts']]}, on {result['target']}"
     if result["kernels"] and result["starts"] is not False:
-        kernels = (f"{one['name']} ({one['share']:.0%}; {_EVIDENCE[one['evidence']]})" for one in result["kernels"])
+        shown = (one for one in result["kernels"] if one["name"] != "float" or one["share"] >= 0.01)
+        kernels = (f"{one['name']} ({one['share']:.0%}; {_EVIDENCE[one['evidence']]})" for one in shown)
         rows |= {"Kernels": ", ".join(kernels), "Speed": _SPEEDS[result["speed"]]}
     unsure = any(one["level"] == "unknown" for one in result["findings"])
     outcome = "Failed" if not result["ok"] else "No fault found, but not all is known" if unsure else "Passed"

@@ -37,13 +37,19 @@ SIGNATURES = (
               r"|No \w+ MoE backend supports|Unsupported FP8 MoE backend|scheme is not supported for the current GPU"
               r"|No compressed-tensors compatible scheme",
               "This build has no kernel for the checkpoint's scheme.", _PLUGIN, f"{_CHECK} --gpu NAME"),
+    Signature("cpu-static-fp8", "error", r"narrow\(\) cannot be applied to a 0-dim tensor",
+              "The CPU backend fails on static FP8 with one weight scale a channel.",
+              "Install Octavo into vLLM's environment, or quantize without --static."),
+    Signature("cpu-heads", "error", r"Unsupported CPU attention configuration",
+              "The CPU backend does not take this model's heads.", "Run it without vLLM.",
+              "octavo run CHECKPOINT PROMPT"),
     Signature("fused-group", "error", r"different quantization schemes for the shards|some but not all shards"
               r"|requires consistent quant config|MoE projections need to have same",
-              "Layers that vLLM fuses have different schemes.", "See which.", _CHECK),
+              "Layers that vLLM fuses have different schemes.", "Find which they are.", _CHECK),
     Signature("tensors", "error", r"no module or parameter named|has no parameter .{0,80} for checkpoint weight"
               r"|weights were not initialized from|size mismatch|Attempted to load weight|exceeds dimension size"
               r"|assert (param_data|self\.data)\.shape == loaded_weight\.shape",
-              "The checkpoint's config and tensors disagree.", "See where.", _CHECK),
+              "The checkpoint's config and tensors disagree.", "Find where.", _CHECK),
     Signature("damaged-file", "error", r"SafetensorError|Error while deserializing header",
               "A weight file is cut or damaged.", "Download it again. This names it.", _CHECK),
     Signature("tokenizer", "error", r"Couldn't instantiate the backend tokenizer|Can't load tokenizer",
@@ -88,7 +94,7 @@ SIGNATURES = (
               "Drop --kv-cache-dtype, or calibrate them.",
               "octavo quantize ORIGINAL -o DIR --scheme fp8 --kv-cache fp8"),
     Signature("weights-not-loaded", "warning", r"weights were not loaded from checkpoint",
-              "part of the model holds random numbers.", "See which.", _CHECK),
+              "part of the model holds random numbers.", "Find which part.", _CHECK),
     Signature("fp8-weight-only", "warning", r"does not have native support for FP8",
               "the model is smaller, but its products stay 16-bit.", "For speed, use int8.",
               "octavo quantize ORIGINAL -o DIR --scheme w8a8"),
@@ -115,6 +121,12 @@ SIGNATURES = (
     Signature("optional-part", "note", r"Triton (is )?not installed|Pin memory is not supported|FlashInfer is not avail"
               r"|Custom allreduce is disabled|SymmMemCommunicator|destroy_process_group\(\) was not called",
               "it is about a part that vLLM can do without."),
+    Signature("cpu-speed", "note",
+              r"is not found in LD_PRELOAD|Failed to create oneDNN linear|Runner V2 requires Triton",
+              "a plainer way is taken, which may be slower."),
+    Signature("housekeeping", "note", r"The global random seed is set|doesn't allow to use `torch\.set_num_threads"
+              r"|must use the `spawn` multiprocessing|Reducing Torch parallelism|Found ulimit of|\[shutdown\]",
+              "it is about vLLM's own processes."),
     Signature("eager", "note", r"Enforce eager set|Inductor compilation was disabled", "--enforce-eager was given."),
 )
 # fmt: on

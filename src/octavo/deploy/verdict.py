@@ -16,6 +16,7 @@ from octavo.deploy.kernels import KERNELS
 from octavo.deploy.rules import KNOWN, Case, Fault, Kernel, Rule, Speed
 from octavo.deploy.subject import Subject
 from octavo.deploy.target import Target
+from octavo.scheme import Scheme
 
 USUAL_TP = range(1, 17)
 
@@ -30,6 +31,7 @@ class Verdict:
 def judge(subject: Subject, target: Target, fp8_cache: bool, vision: bool = True) -> Verdict:
     findings, known = _general(subject, target, fp8_cache, vision), _nearest_known(target)
     faults: dict[Fault, Case] = {}
+    unruled: dict[Scheme | None, str] = {}
     weights = Counter[Kernel | None]()
     for (layer, scheme), count in subject.layers.items():
         case = Case(subject, target, fp8_cache, layer, scheme)
@@ -39,8 +41,10 @@ def judge(subject: Subject, target: Target, fp8_cache: bool, vision: bool = True
         refused = any(fault.level == "error" for fault in met)
         weights[None if refused and kernel and kernel.speed != "slower" else kernel] += layer.n * layer.k * count
         if not kernel and not refused and known is target:
-            message = f"No rule says whether {scheme or 'float'} in {subject.format} runs on {target}."
-            findings.append(Finding("no-rule", "unknown", message, "Try it before you rely on it."))
+            unruled.setdefault(scheme, layer.name)
+    for scheme, name in unruled.items():
+        message = f"No rule says whether {name} in {scheme or 'float'} and {subject.format} runs on {target}."
+        findings.append(Finding("no-rule", "unknown", message, "Try it before you rely on it."))
     findings += [_finding(fault, case) for fault, case in faults.items()]
     if known is not target:
         findings += _unknown_release(subject, target, known, fp8_cache)

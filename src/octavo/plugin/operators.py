@@ -1,12 +1,14 @@
 """The products as operators, which torch.compile calls and does not trace."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor, nn
 
+from octavo.deploy.target import PLUGIN_SWITCH
 from octavo.kernels import cpu
+from octavo.plugin import log
 from octavo.scheme import Scheme
 from octavo.weight import QuantizedWeight
 
@@ -23,7 +25,13 @@ def from_words(words: Tensor, width: int) -> Tensor:
     return (words.contiguous().view(torch.uint8)[:, :width] ^ 0x80).view(torch.int8)
 
 
+@cache
+def _announce(scheme: str) -> None:
+    log.info("%s runs on Octavo's %s kernel. %s=0 turns that off.", scheme, cpu.chosen(), PLUGIN_SWITCH)
+
+
 def pack(codes: Tensor, scales: Tensor, scheme: str, input_scale: Tensor | None = None) -> cpu.Packed:
+    _announce(scheme)
     return cpu.pack(QuantizedWeight(codes, scales, _SCHEMES[scheme], input_scale))
 
 

@@ -1,0 +1,84 @@
+"""vLLM's CPU backend with Octavo's plugin and without: speed, and the distance from the float32 model.
+
+    VLLM_PYTHON benchmarks/plugin.py wikitext2-test.jsonl
+
+VLLM_PYTHON has vLLM and Octavo. Each row is the best of three runs of 64 new tokens after 64 of prompt, without
+compilation. The distance is the mean absolute difference in the log-probabilities of the prompts.
+"""
+
+import json
+import multiprocessing
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import common
+
+TOKENS, BATCHES = 64, (1, 16)
+QUIET = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_LOGGING_LEVEL": "ERROR",
+}
+
+
+def measure(model: str, dtype: str, plugin: bool, texts: list[str], answer: Path) -> None:
+    import vllm
+
+    os.environ["OCTAVO_VLLM_PLUGIN"] = str(int(plugin))
+    limits = {"max_model_len": 4 * TOKENS, "kv_cache_memory_bytes": 512 << 20, "enable_prefix_caching": False}
+    engine = vllm.LLM(model, dtype=dtype, enforce_eager=True, **limits)
+    prompts = [{"prompt_token_ids": engine.get_tokenizer().encode(text[: 10 * TOKENS])[:TOKENS]} for text in texts]
+
+    def rate(batch: int) -> float:
+        started = time.perf_counter()
+        sampling = vllm.SamplingParams(temperature=0, max_tokens=TOKENS, ignore_eos=True)
+        engine.generate(prompts[:batch], sampling, use_tqdm=False)
+        return batch * TOKENS / (time.perf_counter() - started)
+
+    scored = engine.generate(prompts, vllm.SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
+    logprobs = [found.logprob for one in scored for step in one.prompt_logprobs[1:] for found in step.values()]
+    answer.write_text(json.dumps([[max(rate(batch) for _ in range(3)) for batch in BATCHES], logprobs]))
+    engine.llm_engine.engine_core.shutdown()
+
+
+def main() -> None:
+    parser = common.parser(__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--model", default=common.SMOLLM)
+    args = parser.parse_args()
+    texts = [json.loads(line)["text"] for line in args.text.read_text(encoding="utf-8").splitlines()[: max(BATCHES)]]
+    os.environ.update(QUIET)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        rows = {dtype: (args.model, dtype, False) for dtype in ("float32", "bfloat16")}
+        for scheme in "w8a8", "fp8", "w8a16":
+            common.quantize(args.model, out := Path(scratch, scheme), "--scheme", scheme, "--no-verify")
+            rows |= {f"{scheme}, stock": (str(out), "auto", False)} if scheme != "w8a16" else {}
+            rows[f"{scheme}, plugin"] = str(out), "auto", True
+
+        import vllm
+
+        vllm.LLM  # noqa: B018  Imported once, before forking.
+        results = {}
+        for number, (label, row) in enumerate(rows.items()):
+            answer = Path(scratch, f"{number}.json")
+            process = multiprocessing.get_context("fork").Process(target=measure, args=(*row, texts, answer))
+            process.start()
+            process.join()
+            results[label] = json.loads(answer.read_text())
+
+    best = [max(pair) for pair in zip(results["float32"][0], results["bfloat16"][0], strict=True)]
+    print(f"| Model | {' | '.join(f'Batch {batch}' for batch in BATCHES)} | Distance |\n|---|---|---|---|")
+    for label, (rates, logprobs) in results.items():
+        distance = sum(abs(a - b) for a, b in zip(logprobs, results["float32"][1], strict=True)) / len(logprobs)
+        speeds = " | ".join(f"{rate:.0f} ({rate / peer:.2f})" for rate, peer in zip(rates, best, strict=True))
+        print(f"| {label} | {speeds} | {distance:.3f} |")
+
+
+if __name__ == "__main__":
+    main()
