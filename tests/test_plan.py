@@ -202,6 +202,7 @@ def test_bad_input(plan, changes, options, saying):
         ("Qwen3-Reranker", None, "is_original_qwen3_reranker"),
         ("coder", "tools <tool_call><function=", "--tool-call-parser qwen3_coder"),
         ("instruct", "tools <tool_call>", "--tool-call-parser hermes"),
+        ("thinker", "tools <tool_call> enable_thinking", "hermes --reasoning-parser qwen3"),
         ("base", "plain", ""),
     ],
 )
@@ -210,7 +211,7 @@ def test_parsers_and_pooling(tmp_path, name, template, expected):
     if template:
         (folder / "chat_template.jinja").write_text(template)
     found = flags(octavo.plan(folder, "H100"))
-    assert expected in found and "reasoning" not in found and ("tool" in found) == ("tool" in expected)
+    assert expected in found and found.count("-parser") == (2 if name == "thinker" else expected.count("-parser"))
 
 
 def test_compose(tmp_path, monkeypatch):

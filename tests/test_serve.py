@@ -52,6 +52,8 @@ def test_passed_flags_are_heeded_and_not_repeated(install, quantized):
     assert "--kv-cache-memory-bytes" in prepare(folder, "::1", None, [], True).arguments
     own = ["--kv_cache_memory_bytes=64M", "-tp", "2"]
     assert prepare(folder, "::1", None, own, True).arguments == ["vllm", "serve", folder, "--host", "::1", *own]
+    opened = prepare(folder, "0.0.0.0", None, [], True)
+    assert not opened.defaults and "no-key" in [one["id"] for one in opened.findings]
     with pytest.raises(octavo.OctavoError, match="does not divide"):
         prepare(folder, "::1", None, ["-tp", "3"], True)
 

@@ -1,5 +1,6 @@
 """`octavo serve`: the command line that a checked and planned checkpoint is served with."""
 
+import os
 import re
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,12 +13,16 @@ from octavo.errors import OctavoError, VerdictError
 from octavo.models.source import fetch, locate
 
 _SHORT = {"-tp": "--tensor-parallel-size", "-q": "--quantization", "-sc": "--speculative-config"}
+# The plan does not cover these, each of which spreads the weights further.
+_SPREADING = {"--pipeline-parallel-size", "-pp", "--cpu-offload-gb", "--enable-expert-parallel", "-ep"}
+_MANY_MACHINES = {"--nnodes", "-n", "--distributed-executor-backend", "--data-parallel-address", "--kv-transfer-config"}
 
 
 @dataclass(frozen=True)
 class Launch:
     program: str
     arguments: list[str]
+    defaults: dict[str, str]  # for variables that are not set
     target: str
     findings: list[dict[str, Any]]
 
@@ -63,15 +68,7 @@ def prepare(checkpoint: str, host: str, port: int | None, extra: list[str], chec
             where, options, _number(given, "--max-model-len"), _number(given, "--kv-cache-memory-bytes")
         )
         _, notes, flags = plan.outcome(source, chosen, request)
-        # The plan does not cover these, each of which spreads the weights further.
-        spread = given.keys() & {
-            "--pipeline-parallel-size",
-            "-pp",
-            "--cpu-offload-gb",
-            "--enable-expert-parallel",
-            "-ep",
-        }
-        found += verdict.doubted(notes) if spread else notes
+        found += verdict.doubted(notes) if given.keys() & _SPREADING else notes
     if checked and not findings.passed(found):
         errors = "\n".join(f"  {findings.sentence(one)}" for one in found if one.level == "error")
         raise VerdictError(f"{checkpoint} is not fit to serve on {where}. --no-check starts vLLM anyway.\n{errors}")
@@ -79,7 +76,15 @@ def prepare(checkpoint: str, host: str, port: int | None, extra: list[str], chec
     flags |= {"--host": host} | ({"--port": str(port)} if port is not None else {})
     overridden = {flag.replace("--no-", "--") for flag in given}
     ours = {flag: value for flag, value in flags.items() if flag.replace("--no-", "--") not in overridden}
-    return Launch(engine.program, [*command.arguments(name, ours), *extra], str(where), findings.listed(found))
+    private = given.get("--host", host) in ("127.0.0.1", "::1", "localhost")
+    if not private and "--api-key" not in given and not os.environ.get("VLLM_API_KEY"):
+        message = "Whoever can reach this machine can use the server."
+        found.append(Finding("no-key", "warning", message, "Set VLLM_API_KEY, or put it behind a proxy."))
+    # vLLM's own processes would otherwise meet on the machine's outer address.
+    defaults = {"VLLM_HOST_IP": "127.0.0.1"} if private and not given.keys() & _MANY_MACHINES else {}
+    return Launch(
+        engine.program, [*command.arguments(name, ours), *extra], defaults, str(where), findings.listed(found)
+    )
 
 
 def _flags(words: list[str]) -> command.Flags:

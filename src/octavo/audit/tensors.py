@@ -121,6 +121,9 @@ def _layers(model: Model, format: Format | None, name: str) -> Iterator[Finding]
         remedy = "Quantize the original again. Octavo keeps such groups whole."
         yield Finding("fused-group", "error", message, remedy, stops=True if "float" in mixed[0] else None)
 
+    if format and not declared.is_quantized(model.source):
+        message = f"The tensors are {format.name}'s, but config.json does not say so, which is all that engines go by."
+        yield Finding("undeclared-format", "error", message, "Write the config anew.", rewrite, stops=True)
     if format and format.floats:
         with declared.malformed(model.source, format.name):
             may_float, inside = format.floats(model.source), tuple(f"{part}." for part in model.blocks + model.towers)

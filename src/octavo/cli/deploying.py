@@ -90,4 +90,4 @@ def serve(
         sys.stdout.flush()
         if as_json:
             os.dup2(2, 1)  # vLLM logs to standard output.
-        os.execve(launch.program, [launch.program, *launch.arguments[1:]], ENVIRONMENT)
+        os.execve(launch.program, [launch.program, *launch.arguments[1:]], launch.defaults | ENVIRONMENT)

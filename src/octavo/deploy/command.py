@@ -1,6 +1,7 @@
 """The flags of `vllm serve`: only those without which it would fail, or do less than was planned."""
 
 import json
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -31,7 +32,6 @@ _MARKS = {
     "<tool_call>": "hermes",
     "[TOOL_CALLS]": "mistral",
     "ipython": "llama3_json",
-    "<|start_of_role|>available_tools": "granite",
 }
 _MAX_TEMPLATE = 1 << 20  # characters
 
@@ -100,9 +100,11 @@ def _parsers(source: Source, subject: Subject) -> Flags:
     if template is not None:
         marked = next((parser for mark, parser in _MARKS.items() if mark in template), None)
         tools = (marked or (tools if tools == "granite" else None)) if tools and "tools" in template else None
-        reasoning = reasoning if "<think>" in template else None
-    elif (tools == "llama3_json" and shape.vocabulary != 128_256) or (tools == "mistral" and shape.vocabulary < 32_768):
-        tools = None  # Earlier models of these families call no tools.
+        reasoning = reasoning if re.search(r"enable_thinking|assistant(\\n|\n)<think>", template) else None
+    elif tools == "llama3_json" and (shape.vocabulary, shape.context) != (128_256, 131_072):
+        tools = None  # Llama calls tools from 3.1, and Mistral from 0.3.
+    elif tools == "mistral" and shape.vocabulary < 32_768:
+        tools = None
     found: Flags = {"--enable-auto-tool-choice": None, "--tool-call-parser": tools} if tools else {}
     return found | ({"--reasoning-parser": reasoning} if reasoning else {})
 

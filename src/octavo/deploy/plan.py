@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from octavo.deploy.target import Target, resolve
 from octavo.errors import OctavoError, explain
 from octavo.files import read_json
 from octavo.models.declared import FLOAT
-from octavo.models.source import Source, locate
+from octavo.models.source import Source, download, locate
 from octavo.recipe import Recipe
 from octavo.scheme import Scheme
 
@@ -131,6 +132,9 @@ def _open(model: str | os.PathLike[str]) -> tuple[Source, list[str]]:
     path = Path(model).expanduser()
     if not path.is_file():
         source = locate(model)
+        if source.revision:
+            with suppress(OctavoError):  # Without them, the parsers go by the family.
+                download(source, ["chat_template.jinja", "tokenizer_config.json"])
         return source, names(model, source)
     if path.name == "config.json":
         return _open(path.parent)
