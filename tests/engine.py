@@ -9,9 +9,12 @@ import tiny
 import torch
 
 import octavo
+from octavo.deploy.hardware import this_cpu
 
 ROOT = Path(__file__).parent.parent
 BIN = ROOT / ".venv-vllm/bin"
+# Without VNNI, vLLM's own int8 product saturates, which hides a wrong layer in noise. The plugin then stands in.
+EXACT = bool({"avx512_vnni", "avx_vnni"} & this_cpu().features)
 
 # vLLM's CPU attention needs wide heads, and it has one window for all of Qwen2's layers.
 WIDE = {"hidden_size": 128, "intermediate_size": 128, "use_sliding_window": False}
@@ -65,9 +68,9 @@ def distance(answer, checkpoint, prompt):
     return float((torch.tensor(answer["logprobs"]) - ours).abs().mean() / ours.std())
 
 
-def assert_vllm_agrees(checkpoints, folder, **options):
+def assert_vllm_agrees(checkpoints, folder, plugin=not EXACT, **options):
     prompt = tiny.token_ids()[0].tolist()
-    found = in_vllm(checkpoints, prompt, folder, **options)
+    found = in_vllm(checkpoints, prompt, folder, plugin=plugin, **options)
     distances = {out.name: distance(answer, out, prompt) for out, answer in zip(checkpoints, found, strict=True)}
     # A layer that is loaded wrongly gives about 1.
     assert max(distances.values()) < 0.2, distances

@@ -8,8 +8,8 @@ from functools import cache
 import pytest
 import tiny
 import torch
+from engine import ROOT, without_network
 from safetensors.torch import load_file
-from test_vllm import ROOT, without_network
 
 import octavo
 from octavo import Recipe

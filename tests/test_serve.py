@@ -14,6 +14,7 @@ import tiny
 import octavo
 from octavo import plugin
 from octavo.audit.serve import prepare
+from octavo.deploy import hardware
 
 
 @pytest.fixture
@@ -63,6 +64,14 @@ def test_w8a16_on_a_cpu_needs_the_plugin(install, quantized, monkeypatch, packag
     install("vllm-0.32.0+cpu", *packages)
     monkeypatch.setenv("OCTAVO_VLLM_PLUGIN", switch)
     assert octavo.check(quantized("qwen3", scheme="w8a16"), gpu="cpu")["starts"] == starts
+
+
+def test_stock_int8_is_a_risk_only_without_vnni(quantized, monkeypatch):
+    monkeypatch.setenv("OCTAVO_VLLM_PLUGIN", "0")
+    for features, warnings in ({"avx2"}, ["cpu-saturation"]), ({"avx2", "avx512_vnni"}, []):
+        cpu = hardware.Hardware("this CPU", "cpu", 16 << 30, features=frozenset(features))
+        monkeypatch.setattr(hardware, "this_cpu", lambda cpu=cpu: cpu)
+        assert damage.ids(octavo.check(quantized("qwen3"), gpu="cpu", vllm="0.32.0"), "warning") == warnings
 
 
 def test_damage_is_refused_but_an_edited_template_is_not(install, cli, quantized, tmp_path, out):

@@ -1,9 +1,9 @@
-"""Real vLLM runs our output. Octavo's plugin is off, but where W8A16 needs it."""
+"""Real vLLM runs our output. Octavo's plugin is off, but where the stock kernels fall short."""
 
 import pytest
 import tiny
 import torch
-from engine import WIDE, WIDE_HYBRID, assert_vllm_agrees, distance, in_vllm
+from engine import EXACT, WIDE, WIDE_HYBRID, assert_vllm_agrees, distance, in_vllm
 from test_kinds import EMBEDDER, RERANKER, qwen_embedder
 from transformers import AutoModelForCausalLM, AutoTokenizer, TorchAoConfig
 
@@ -20,7 +20,7 @@ def test_smollm_answers_in_w8a8_and_fp8(tmp_path):
     prompt = AutoTokenizer.from_pretrained(out).apply_chat_template(question, add_generation_prompt=True)["input_ids"]
     for checkpoint, answer in zip(checkpoints, in_vllm(checkpoints, prompt, tmp_path), strict=True):
         assert "Paris" in answer["text"]
-        assert distance(answer, checkpoint, prompt) < 0.1
+        assert distance(answer, checkpoint, prompt) < (0.1 if EXACT or checkpoint.name == "fp8" else 0.3)
 
 
 @pytest.mark.full
@@ -112,7 +112,7 @@ def test_a_cross_encoder(tmp_path, out):
 
 @pytest.mark.full
 def test_the_names_of_experts(tmp_path):
-    """Left in float, they are written one by one under the same names, and stock vLLM takes them."""
+    """Left in float, they are written one by one under the same names."""
     checkpoints = [tmp_path / name for name in ("granitemoe", "mixtral", "qwen2_moe", "qwen3_moe", "qwen3_5_moe")]
     for out in checkpoints:
         changes = WIDE_HYBRID if out.name == "qwen3_5_moe" else WIDE

@@ -1,6 +1,6 @@
 """What goes wrong in vLLM, and the way out. Every rule that matches is reported."""
 
-from octavo.deploy.kernels import CT, PACKED, exllama, has_amx, machete, marlin, marlin_experts, plugged
+from octavo.deploy.kernels import CT, PACKED, exllama, has_amx, machete, marlin, marlin_experts, plugged, saturates
 from octavo.deploy.rules import Case, Fault
 
 CPU_HEADS = 32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512
@@ -140,6 +140,11 @@ FAULTS = (
           when=lambda c: c.has("static") and not plugged(c),
           source="model_executor/kernels/linear/scaled_mm/pytorch.py",
           message="vLLM's CPU backend fails on static FP8 with one weight scale a channel.", remedy=_PLUGIN),
+    Fault(id="cpu-saturation", level="warning", platforms="cpu", formats=CT, schemes="w8a8", routed=False,
+          when=lambda c: saturates(c) and not plugged(c), evidence="ran",
+          source="model_executor/kernels/linear/scaled_mm/cpu.py",
+          message="This CPU has no VNNI, so vLLM's own int8 product overflows, and answers are worse than verified.",
+          remedy=_PLUGIN),
     Fault(id="cpu-plugin", level="note", platforms="cpu", formats=PACKED, when=plugged, evidence="ran",
           source="Octavo's plugin", message="This counts on Octavo's kernels.", remedy=_PLUGIN),
     Fault(id="cpu-heads", platforms="cpu", when=lambda c: c.subject.shape.head not in CPU_HEADS

@@ -48,6 +48,12 @@ def plugged(case: Case) -> bool:
     return case.scheme.name != "w8a8" or ("avx2" in features and "amx_tile" not in features)
 
 
+def saturates(case: Case) -> bool:
+    """Without VNNI, oneDNN adds pairs of products in 16 bits. Random codes came out 19% off, and 7-bit ones exact."""
+    features = case.target.hardware.features
+    return "avx2" in features and not {"avx512_vnni", "avx_vnni"} & features
+
+
 def has_amx(case: Case) -> bool:
     return "amx_tile" in case.target.hardware.features
 
@@ -110,8 +116,7 @@ KERNELS = (
     Kernel(name="oneDNN int8 with AMX", speed="faster", platforms="cpu", formats=CT, schemes="w8a8", when=has_amx,
            source=f"{_SCALED}/cpu.py"),
     Kernel(name="oneDNN int8", speed="slower", platforms="cpu", formats=CT, schemes="w8a8", routed=False,
-           when=lambda c: "avx2" in c.target.hardware.features and "avx512_vnni" not in c.target.hardware.features,
-           evidence="reported", source=f"{_SCALED}/cpu.py"),
+           when=saturates, evidence="ran", source=f"{_SCALED}/cpu.py"),
     Kernel(name="oneDNN int8", speed="unknown", platforms="cpu", formats=CT, schemes="w8a8", routed=False,
            evidence="ran", source=f"{_SCALED}/cpu.py"),
     Kernel(name="torch FP8", speed="slower", platforms="cpu", formats=CT, schemes="fp8", routed=False,
