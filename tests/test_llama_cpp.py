@@ -119,8 +119,11 @@ def test_an_embedder_pools_as_its_files_say(tmp_path, out):
 @pytest.mark.parametrize("model", [tiny.SMOLLM, tiny.GRANITE_MOE])
 def test_the_real_models_answer_through_their_templates(out, model):
     octavo.quantize(model, out, Recipe(format="gguf"), verify=False)
-    ids, logits = scored(out)
-    assert ids.tolist() == Tokenizer.from_file(str(out / "tokenizer.json")).encode(TEXT).ids
+    encode = Tokenizer.from_file(str(out / "tokenizer.json")).encode
+    # llama-results sets too little memory aside unless the logits fill a multiple of 16 bytes.
+    text = TEXT + " a" * (-len(encode(TEXT).ids) % 4)
+    ids, logits = scored(out, text)
+    assert ids.tolist() == encode(text).ids
     assert tiny.kl(tiny.logits(tiny.pretrained(model), ids[None]), logits) < 0.02
     question = "-p", "What is the capital of France?", "-n", 16, "--temp", 0, "-c", 256
     assert "Paris" in llama("completion", out, "--jinja", "--conversation", "--single-turn", *question)

@@ -154,7 +154,8 @@ def test_our_ascend_is_msmodelslims(theirs, sources, tmp_path, out, name, choice
     octavo.convert(folder, tmp_path / "between", "compressed-tensors")
     octavo.convert(tmp_path / "between", tmp_path / "back", "ascend")
     for key, value in tiny.tensors(tmp_path / "back").items():
-        last_bit = {"quant_bias": (1, 0), "deq_scale": (0, 2**-22)}.get(key.rpartition(".")[2], (0, 0))
+        # In a float16 model, msmodelslim divides the bias in float16.
+        last_bit = {"quant_bias": (1, 2**-10), "deq_scale": (0, 2**-22)}.get(key.rpartition(".")[2], (0, 0))
         if value.dtype == torch.int64:
             value, expected[key] = (bits.int().view(torch.float32) for bits in (value, expected[key]))
         torch.testing.assert_close(value, expected[key], atol=last_bit[0], rtol=last_bit[1])

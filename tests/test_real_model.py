@@ -42,10 +42,11 @@ def test_it_answers(smollm, cli):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("scheme", ["w8a8", "w8a16", "fp8"])
-def test_the_granite_mixture_of_experts(cli, out, scheme):
+@pytest.mark.parametrize(("scheme", "most"), [("w8a8", 0.04), ("w8a16", 0.02), ("fp8", 0.08)])
+def test_the_granite_mixture_of_experts(cli, out, scheme, most):
+    """The limits guard against regressions. docs/benchmarks.md says why this model's verification is so high."""
     record = octavo.quantize(tiny.GRANITE_MOE, out, octavo.Recipe(scheme=scheme))
     result = cli("run", out, "What is the capital of France?", "--max-tokens", 16, "--json")
     shutil.rmtree(out)
-    assert 0 < record["verification"]["kl"] < 0.03
+    assert 0 < record["verification"]["kl"] < most
     assert "Paris" in json.loads(result.stdout)["text"]

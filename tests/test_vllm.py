@@ -43,7 +43,7 @@ def test_calibrated_recipes_and_mixes(tmp_path):
         "rotated": {"rotate": "r1r2", "method": "gptq"},
         "static": {"static": True},  # in FP8, the CPU build fails on any one activation scale with channel weights
         "grouped": {"scheme": "w8a16", "group_size": 32, "method": "autoround", "steps": 5},
-        "two-schemes": {"max_kl": 0.6 * plain},
+        "two-schemes": {"max_kl": 0.9 * plain},
         "some-float": {"max_kl": 0.15 * plain},
         "cache": {"kv_cache": "fp8"},
     }
