@@ -12,8 +12,9 @@ demo: .venv/installed
 	$(BIN)/octavo quantize $(MODEL) -o out/demo --overwrite
 	$(BIN)/octavo run out/demo "What is the capital of France, and what is it known for?" --max-tokens 64
 
+# Tiny models gain nothing from threads, so the cores take a file each.
 test: .venv/installed-dev
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 test-engines: .venv/installed-dev .venv-vllm/plugin
 	$(BIN)/pytest -q -m "engines and not full"
