@@ -67,7 +67,7 @@ def test_the_one_harmful_group_is_the_one_that_moves(source, quantized, out):
         ("gemma3", {"scheme": "w8a16", "group_size": 32}, 0.4, {"w8a16-g32", "float"}),
         ("mixtral", {"scheme": "fp8"}, 0.4, {"fp8", "w8a16"}),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),
 )
 def test_the_budget_holds_and_the_mix_loads(original, quantized, out, model_type, choices, share, fates):
     limit = share * kl_of(quantized(model_type, **choices))
