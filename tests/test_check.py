@@ -107,7 +107,7 @@ def test_experts_by_release(tmp_path, out):
     assert ids(octavo.check(out, gpu="3090", tp=2, vllm="0.20.1")) == ["marlin-int8-experts"]
     accepted = octavo.check(out, gpu="3090", tp=2, vllm="0.23.0")
     assert accepted["ok"] and accepted["starts"] and accepted["speed"] == "smaller"
-    assert {kernel["name"] for kernel in accepted["kernels"]} == {"Marlin", "Marlin experts"}
+    assert {kernel["name"] for kernel in accepted["kernels"]} == {"Marlin", "Marlin experts", "float"}
     unknown = octavo.check(out, gpu="3090", vllm="0.99.0")
     assert unknown["ok"] and unknown["starts"] is None
 
