@@ -8,10 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub import HfApi, constants, snapshot_download
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
-from huggingface_hub.utils import tqdm
-
 from octavo.errors import OctavoError, summary
 from octavo.files import read_json, size_text
 from octavo.progress import console, log
@@ -66,6 +62,8 @@ def fetch(source: Source, weights: bool = True) -> Source:
     """Download one set of weights and the side files, unless they are on disk already."""
     if source.revision is None:
         return source
+    from huggingface_hub import HfApi, constants
+
     try:
         info = HfApi().model_info(source.name, revision=source.revision, files_metadata=True)
     except Exception as error:  # Weights that the cache lacks are reported when it is opened.
@@ -141,6 +139,11 @@ def _config(folder: Path, shown: str) -> dict[str, Any]:
 
 
 def _download(repo: str, revision: str | None, names: list[str], show: bool = False) -> Path:
+    # Imported here because `plan` on a local config must answer within a second.
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+    from huggingface_hub.utils import tqdm
+
     class Bar(tqdm):
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **{**options, "leave": False, "disable": not show})
