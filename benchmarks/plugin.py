@@ -2,8 +2,9 @@
 
     VLLM_PYTHON benchmarks/plugin.py wikitext2-test.jsonl
 
-VLLM_PYTHON has vLLM and Octavo. Each row is the best of three runs of 64 new tokens after 64 of prompt, without
-compilation. The distance is the mean absolute difference in the log-probabilities of the prompts.
+VLLM_PYTHON has vLLM and Octavo. Each row is the best of three runs, or of those that half a minute allows, of 32 new
+tokens after 64 of prompt, without compilation. The distance is the mean absolute difference in the
+log-probabilities of four prompts.
 """
 
 import json
@@ -15,7 +16,7 @@ from pathlib import Path
 
 import common
 
-TOKENS, BATCHES = 64, (1, 16)
+TOKENS, NEW, BATCHES, PATIENCE = 64, 32, (1, 16), 30
 QUIET = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -35,14 +36,16 @@ def measure(model: str, dtype: str, plugin: bool, texts: list[str], answer: Path
     prompts = [{"prompt_token_ids": engine.get_tokenizer().encode(text[: 10 * TOKENS])[:TOKENS]} for text in texts]
 
     def rate(batch: int) -> float:
-        started = time.perf_counter()
-        sampling = vllm.SamplingParams(temperature=0, max_tokens=TOKENS, ignore_eos=True)
-        engine.generate(prompts[:batch], sampling, use_tqdm=False)
-        return batch * TOKENS / (time.perf_counter() - started)
+        sampling, seconds = vllm.SamplingParams(temperature=0, max_tokens=NEW, ignore_eos=True), []
+        while len(seconds) < 3 and sum(seconds) < PATIENCE:
+            started = time.perf_counter()
+            engine.generate(prompts[:batch], sampling, use_tqdm=False)
+            seconds.append(time.perf_counter() - started)
+        return batch * NEW / min(seconds)
 
-    scored = engine.generate(prompts, vllm.SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
+    scored = engine.generate(prompts[:4], vllm.SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
     logprobs = [found.logprob for one in scored for step in one.prompt_logprobs[1:] for found in step.values()]
-    answer.write_text(json.dumps([[max(rate(batch) for _ in range(3)) for batch in BATCHES], logprobs]))
+    answer.write_text(json.dumps([[rate(batch) for batch in BATCHES], logprobs]))
     engine.llm_engine.engine_core.shutdown()
 
 

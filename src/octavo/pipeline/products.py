@@ -20,7 +20,9 @@ PANEL = 256
 
 
 def integers_are_quicker() -> bool:
-    return cpu.chosen() != "portable" and cpu.threads() == torch.get_num_threads()
+    # With AVX-512 but no VNNI, float32 has vectors twice as wide as our kernel's.
+    narrow = cpu.chosen() == "avx2" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return cpu.chosen() != "portable" and not narrow and cpu.threads() == torch.get_num_threads()
 
 
 @contextmanager
