@@ -47,7 +47,7 @@ def refused(cli, out):
         (["--rotate", "r3"], ["'r1r2'"]),
         (["--recipe", "absent.yaml"], ["no recipe 'absent.yaml'"]),
         (["--ignore", "*"], ["no layer to quantize"]),
-        (["--calib", "absent.txt"], ["no calibration file 'absent.txt'"]),
+        (["--calib", "absent.txt"], ["no file 'absent.txt'"]),
     ],
 )
 def test_flags(refused, original, flags, saying):

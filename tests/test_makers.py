@@ -9,7 +9,9 @@ import pytest
 import tiny
 import torch
 from engine import ROOT, without_network
+from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
 import octavo
 from octavo import Recipe
@@ -208,3 +210,17 @@ def test_auto_round_reads_ours(ours, name):
     folder, expected = ours(name)
     assert "transformers" in json.loads((folder / "octavo.json").read_text())["loaders"]
     assert tiny.typical_error(tiny.logits(octavo.load(folder)), expected) < 5e-3
+
+
+def test_our_divergence_for_their_real_checkpoint_is_that_of_transformers(tmp_path):
+    source = snapshot_download(tiny.SMOLLM, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    folder, _ = ask(tmp_path, {"real": compressor({"scheme": "W8A8"}, source=source)})("real")
+    paragraphs = [part for part in (ROOT / "LICENSE").read_text().split("\n\n") if len(part) > 200]
+    (tmp_path / "text.jsonl").write_text("\n".join(map(json.dumps, paragraphs)))
+    before = tiny.snapshot(folder)
+    (found,) = octavo.evaluate(folder, tiny.SMOLLM, text=tmp_path / "text.jsonl")["results"]
+
+    tokenizer, models = AutoTokenizer.from_pretrained(source), (tiny.pretrained(tiny.SMOLLM), tiny.pretrained(folder))
+    samples = [torch.tensor([tokenizer.encode(part.strip())]) for part in paragraphs]
+    expected = tiny.kl(*(torch.cat([tiny.logits(model, ids) for ids in samples]) for model in models))
+    assert found["kl"] == pytest.approx(expected, rel=0.1) and tiny.snapshot(folder) == before

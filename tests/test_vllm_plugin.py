@@ -94,3 +94,25 @@ def test_openai_client_gets_chat_streaming_and_embeddings(tmp_path):
         octavo.load(embedder), AutoTokenizer.from_pretrained(embedder)(text, return_tensors="pt").input_ids
     )
     assert torch.cosine_similarity(ours.mean(0), torch.tensor(embedded["embedding"]), 0) > 0.99
+
+
+@pytest.mark.full
+def test_bench_reads_real_runs_and_explains_a_real_crash(tmp_path):
+    source = tiny.save(tmp_path / "source", "qwen3", **WIDE)
+    (checkpoint,) = made(source, tmp_path, {"w8a16": {"scheme": "w8a16"}})
+    bench = [sys.executable, "-m", "octavo", "bench", checkpoint, "--engine", "vllm", "--json", "--repeats", "1"]
+    bench += [
+        "--input-len",
+        "16",
+        "--output-len",
+        "4",
+        "--num-prompts",
+        "4",
+        "--",
+        "--enforce-eager",
+        "--dtype=bfloat16",
+    ]
+    requests = [{"command": bench}, {"command": ["env", "OCTAVO_VLLM_PLUGIN=0", f"TMPDIR={tmp_path}", *bench]}]
+    whole, stock = answers(call("command.py", requests, tmp_path))
+    assert whole["ok"] and all(whole["speedup"].values()) and whole["checkpoint"]["peak_bytes"] > 3e8
+    assert not stock["ok"] and stock["original"]["throughput"] and "plugin" in stock["checkpoint"]["failure"]

@@ -10,18 +10,22 @@ from octavo.errors import OctavoError
 
 if TYPE_CHECKING:
     from octavo.audit.check import check
+    from octavo.compare.bench import bench
+    from octavo.compare.evaluate import evaluate
     from octavo.deploy.plan import plan
     from octavo.pipeline.convert import convert
     from octavo.pipeline.quantize import quantize
     from octavo.recipe import Recipe
     from octavo.runtime.load import load
 
-__all__ = ["OctavoError", "Recipe", "check", "convert", "load", "plan", "quantize"]
+__all__ = ["OctavoError", "Recipe", "bench", "check", "convert", "evaluate", "load", "plan", "quantize"]
 
 # Imported on first use, so that `octavo --help` does not wait for torch.
 _HOMES = {
     "Recipe": "recipe",
     "check": "audit.check",
+    "bench": "compare.bench",
+    "evaluate": "compare.evaluate",
     "plan": "deploy.plan",
     "convert": "pipeline.convert",
     "load": "runtime.load",

@@ -41,6 +41,11 @@ def some(names: list[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + rest
 
 
+def require_count(flag: str, value: object, least: int = 1) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or not least <= value < 2**31:
+        raise OctavoError(f"--{flag} is {str(value)[:40]}. Give a whole number, {least} or more.")
+
+
 def damaged(path: object, reason: str) -> OctavoError:
     return OctavoError(f"{path} is truncated or damaged ({reason}). Download it again.")
 

@@ -4,7 +4,9 @@ import codecs
 import hashlib
 import io
 import json
+import os
 import re
+import shutil
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -68,8 +70,38 @@ def front_matter(card: Path) -> dict[str, str | list[str]]:
     return {k: v for k, v in items if v and not isinstance(v, dict) and all(isinstance(item, str) for item in v)}
 
 
+def to_json(value: object) -> bytes:
+    return (json.dumps(value, indent=2) + "\n").encode()
+
+
 def write_json(path: Path, value: object) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+    path.write_bytes(to_json(value))
+
+
+def write_together(folder: Path, files: dict[str, bytes]) -> None:
+    """No file is replaced until all are written, so that a full disk leaves the earlier ones whole."""
+    drafts = {folder / f".{name}.draft": folder / name for name in files}
+    try:
+        for (draft, path), content in zip(drafts.items(), files.values(), strict=True):
+            draft.unlink(missing_ok=True)
+            with draft.open("xb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            if path.exists():
+                shutil.copymode(path, draft)
+        for draft, path in drafts.items():
+            draft.replace(path)
+    finally:
+        for draft in drafts:
+            draft.unlink(missing_ok=True)
+
+
+def public_name(source: str) -> str:
+    """A data set's id whole, and a path, with any :COUNT after it, without its folders."""
+    paths = (Path(name).expanduser() for name in (source, source.rpartition(":")[0]) if name)
+    local = source.startswith(("/", "~", ".")) or any(map(os.path.lexists, paths))
+    return Path(os.path.abspath(source)).name if local else source  # noqa: PTH100  Links keep their own names.
 
 
 def sha256(path: Path) -> str:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from octavo.measurements import Measurements, Text
 from octavo.recipe import FormatName, Kind, Recipe
 
 MANIFEST = "octavo.json"
@@ -16,16 +17,6 @@ class Source(BaseModel):
     model_class: str  # the transformers class that it was read as
     family: str | None  # None: not one that Octavo describes, so only rounded
     weights_bytes: int
-
-
-class Text(BaseModel):
-    source: str  # a path, a data set's id, or "built-in"
-    sha256: str  # of a file; of a folder's `sha256sum` lines; of the records read from a data set
-    asked: int  # samples
-    samples: int
-    cut: int  # samples that were too long
-    tokens: int
-    tokens_sha256: str  # of the samples, as a JSON list of lists
 
 
 class Tensors(BaseModel):
@@ -110,10 +101,12 @@ class Manifest(BaseModel):
     layers: dict[str, str]  # each linear layer's scheme, or "float"
     tensors: Tensors
     weights_bytes: int
-    files: dict[str, File]  # all but this file and the card
+    files: dict[str, File]  # all but this file, the card and its plots
     files_left_out: list[str]
     verification: Verification | None = None
     loaders: list[str]  # the programs that read this layout
     notes: list[str]
     seconds: dict[str, float]
     versions: dict[str, str]
+    measurements: Measurements = Measurements()
+    card: str = ""  # as it was last drawn, which tells a user's edits from our own text

@@ -18,6 +18,13 @@ LINE_SECONDS = 15
 Step = Callable[[str, float], None]
 
 
+def duration(seconds: float) -> str:
+    for unit, size in ("h", 3600), ("min", 60):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds:.{int(seconds < 10)}f} s"
+
+
 class Clock:
     """Where the time goes. A stage that runs inside another is not counted in the outer one."""
 

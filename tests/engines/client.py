@@ -4,7 +4,6 @@ usage: client.py REQUESTS.json, a list of {"command", "answer", "log", and "mess
 """
 
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -12,7 +11,7 @@ import time
 from pathlib import Path
 
 import openai
-from run_vllm import LOOPBACK_ONLY, raise_loopback
+from run_vllm import prepare_for_commands
 
 
 def ask(client, request):
@@ -45,8 +44,7 @@ def run(request):
 
 
 def main():
-    os.environ.update(LOOPBACK_ONLY, PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-    raise_loopback()
+    prepare_for_commands()
     for request in json.loads(Path(sys.argv[1]).read_text()):
         run(request)
 

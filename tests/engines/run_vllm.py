@@ -40,6 +40,11 @@ def raise_loopback():
             fcntl.ioctl(handle, SET_FLAGS, struct.pack("16sH22x", b"lo", flags | UP))
 
 
+def prepare_for_commands():
+    os.environ.update(LOOPBACK_ONLY, PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    raise_loopback()
+
+
 def run(vllm, request):
     with Path(request["log"]).open("w") as log:
         for stream in 1, 2:

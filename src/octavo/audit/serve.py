@@ -5,14 +5,12 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from octavo.deploy import command, findings, hardware, plan, subject, target, verdict
+from octavo.deploy import command, findings, plan, subject, target, verdict
 from octavo.deploy.capacity import Options
 from octavo.deploy.findings import Finding
-from octavo.deploy.target import TESTED
 from octavo.errors import OctavoError, VerdictError
 from octavo.models.source import fetch, locate
 
-_SHORT = {"-tp": "--tensor-parallel-size", "-q": "--quantization", "-sc": "--speculative-config"}
 # The plan does not cover these, each of which spreads the weights further.
 _SPREADING = {"--pipeline-parallel-size", "-pp", "--cpu-offload-gb", "--enable-expert-parallel", "-ep"}
 _MANY_MACHINES = {"--nnodes", "-n", "--distributed-executor-backend", "--data-parallel-address", "--kv-transfer-config"}
@@ -29,16 +27,8 @@ class Launch:
 
 def prepare(checkpoint: str, host: str, port: int | None, extra: list[str], checked: bool) -> Launch:
     """`extra` is passed on. Those of its flags that change the verdict or the plan are heeded."""
-    engine = target.installed()
-    if not engine:
-        raise OctavoError(
-            "There is no `vllm` on the PATH. For an NVIDIA GPU, run `pip install vllm`, best in an environment of its "
-            f"own, and put that one's bin folder on the PATH. For a CPU (release {TESTED}) or another device, see "
-            "https://docs.vllm.ai/en/latest/getting_started/installation."
-        )
-    given = _flags(extra)
-    device = hardware.this_cpu() if "cpu" in engine.version else hardware.detect()
-    where = target.resolve(device, _number(given, "--tensor-parallel-size") or 1, engine.version, engine)
+    engine, given = target.required(), command.parse(extra)
+    where = target.here(engine, command.number(given, "--tensor-parallel-size") or 1)
     source = fetch(locate(checkpoint), weights=False)
     name = plan.names(checkpoint, source)
 
@@ -62,10 +52,10 @@ def prepare(checkpoint: str, host: str, port: int | None, extra: list[str], chec
             fp8_cache=chosen.cache_scales if cache == "auto" else cache.startswith("fp8"),
             mtp=int(drafts[1]) if drafts and chosen.shape.draft_layers else 0,
             vision="--language-model-only" not in given,
-            batch_tokens=_number(given, "--max-num-batched-tokens"),
+            batch_tokens=command.number(given, "--max-num-batched-tokens"),
         )
         request = plan.Request(
-            where, options, _number(given, "--max-model-len"), _number(given, "--kv-cache-memory-bytes")
+            where, options, command.number(given, "--max-model-len"), command.number(given, "--kv-cache-memory-bytes")
         )
         _, notes, flags = plan.outcome(source, chosen, request)
         found += verdict.doubted(notes) if given.keys() & _SPREADING else notes
@@ -74,8 +64,7 @@ def prepare(checkpoint: str, host: str, port: int | None, extra: list[str], chec
         raise VerdictError(f"{checkpoint} is not fit to serve on {where}. --no-check starts vLLM anyway.\n{errors}")
 
     flags |= {"--host": host} | ({"--port": str(port)} if port is not None else {})
-    overridden = {flag.replace("--no-", "--") for flag in given}
-    ours = {flag: value for flag, value in flags.items() if flag.replace("--no-", "--") not in overridden}
+    ours = command.without(flags, given)
     private = given.get("--host", host) in ("127.0.0.1", "::1", "localhost")
     if not private and "--api-key" not in given and not os.environ.get("VLLM_API_KEY"):
         message = "Whoever can reach this machine can use the server."
@@ -85,21 +74,3 @@ def prepare(checkpoint: str, host: str, port: int | None, extra: list[str], chec
     return Launch(
         engine.program, [*command.arguments(name, ours), *extra], defaults, str(where), findings.listed(found)
     )
-
-
-def _flags(words: list[str]) -> command.Flags:
-    found: command.Flags = {}
-    for word, following in zip(words, [*words[1:], None], strict=False):
-        if word.startswith("-"):
-            flag, joined, value = word.partition("=")
-            found[_SHORT.get(flag, flag.replace("_", "-"))] = value if joined else following
-    return found
-
-
-def _number(flags: command.Flags, flag: str) -> int | None:
-    """As vLLM reads it: 1k is 1,000 and 1K is 1,024. None for anything else, such as auto."""
-    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?)([kmgKMG]?)", flags.get(flag) or "")
-    if not found:
-        return None
-    power = " kmg".index(found[2].lower() or " ")
-    return int(float(found[1]) * (1024 if found[2].isupper() else 1000) ** power) or None

@@ -13,7 +13,7 @@ from typer import Argument, Option
 from typer.core import TyperGroup
 
 import octavo
-from octavo.cli import deploying, printing
+from octavo.cli import deploying, measuring, printing
 from octavo.cli.options import GPU, Checkpoint, Json, flag
 from octavo.progress import log
 
@@ -172,6 +172,8 @@ def run(
             log.info("%d tokens in %.1f s", result["tokens"], result["seconds"])
 
 
+app.command("eval")(measuring.evaluate)
+app.command()(measuring.bench)
 app.command()(deploying.check)
 app.command()(deploying.plan)
 app.command(context_settings={"ignore_unknown_options": True})(deploying.serve)

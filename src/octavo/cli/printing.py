@@ -12,7 +12,7 @@ import typer
 
 from octavo.errors import OctavoError, explain
 from octavo.files import size_text
-from octavo.progress import console, log
+from octavo.progress import console, duration, log
 
 INTERRUPTED = 130
 
@@ -141,14 +141,7 @@ def _times(seconds: dict[str, float]) -> str:
     stages = [
         stage for stage in sorted(seconds, key=seconds.__getitem__, reverse=True) if seconds[stage] >= total / 100
     ]
-    return f"{_duration(total)}: " + ", ".join(f"{stage} {_duration(seconds[stage])}" for stage in stages)
-
-
-def _duration(seconds: float) -> str:
-    for unit, size in ("h", 3600), ("min", 60):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.1f} {unit}"
-    return f"{seconds:.{int(seconds < 10)}f} s"
+    return f"{duration(total)}: " + ", ".join(f"{stage} {duration(seconds[stage])}" for stage in stages)
 
 
 def print_rows(title: str, rows: dict[str, str]) -> None:

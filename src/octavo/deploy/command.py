@@ -10,7 +10,7 @@ from octavo.deploy.capacity import Options
 from octavo.deploy.subject import Subject
 from octavo.deploy.target import Target
 from octavo.errors import OctavoError
-from octavo.files import open_text, read_json
+from octavo.files import open_text, public_name, read_json
 from octavo.models.kinds import named_architecture
 from octavo.models.source import Source
 
@@ -33,6 +33,7 @@ _MARKS = {
     "[TOOL_CALLS]": "mistral",
     "ipython": "llama3_json",
 }
+_SHORT = {"-tp": "--tensor-parallel-size", "-q": "--quantization", "-sc": "--speculative-config"}
 _MAX_TEMPLATE = 1 << 20  # characters
 
 
@@ -70,7 +71,46 @@ def flags(source: Source, subject: Subject, target: Target, options: Options, li
 
 
 def arguments(model: list[str], found: Flags) -> list[str]:
-    return ["vllm", "serve", *model, *(word for pair in found.items() for word in pair if word is not None)]
+    return ["vllm", "serve", *model, *words(found)]
+
+
+def words(found: Flags) -> list[str]:
+    return [word for pair in found.items() for word in pair if word is not None]
+
+
+def without(found: Flags, given: Flags) -> Flags:
+    """Those that the user has not given, in either sense."""
+    overridden = {flag.replace("--no-", "--") for flag in given}
+    return {flag: value for flag, value in found.items() if flag.replace("--no-", "--") not in overridden}
+
+
+def public(given: list[str]) -> list[str]:
+    """A user's flags as a card may show them: without secrets, or the folders of paths."""
+    shown = []
+    for before, word in zip(["", *given], given, strict=False):
+        flag, joined, value = word.partition("=") if word.startswith("-") else ("", "", word)
+        secret = re.search(r"[-_](token|key)$", flag if joined else before if not flag else "")
+        shown.append(flag + joined + ("SECRET" if secret else public_name(value) if value.startswith("/") else value))
+    return shown
+
+
+def parse(words: list[str]) -> Flags:
+    """A user's own flags."""
+    found: Flags = {}
+    for word, following in zip(words, [*words[1:], None], strict=False):
+        if word.startswith("-"):
+            flag, joined, value = word.partition("=")
+            found[_SHORT.get(flag, flag.replace("_", "-"))] = value if joined else following
+    return found
+
+
+def number(flags: Flags, flag: str) -> int | None:
+    """As vLLM reads it: 1k is 1,000 and 1K is 1,024. None for anything else, such as auto."""
+    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?)([kmgKMG]?)", flags.get(flag) or "")
+    if not found:
+        return None
+    power = " kmg".index(found[2].lower() or " ")
+    return int(float(found[1]) * (1024 if found[2].isupper() else 1000) ** power) or None
 
 
 def _json(value: object) -> str:

@@ -1,6 +1,7 @@
 """The devices that a model can be planned for, and finding those of this machine."""
 
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -109,6 +110,13 @@ def this_cpu() -> Hardware:
     with suppress(OSError), Path("/proc/cpuinfo").open() as file:
         features = next((line.split() for line in file if line.startswith("flags")), [])
     return Hardware("this CPU", "cpu", memory, features=frozenset(features))
+
+
+def cpu_name() -> str:
+    with suppress(OSError), Path("/proc/cpuinfo").open() as file:
+        if line := next((line for line in file if line.startswith("model name")), None):
+            return " ".join(line.partition(":")[2].split())
+    return platform.processor() or platform.machine()
 
 
 def detect() -> Hardware:

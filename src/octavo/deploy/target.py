@@ -74,6 +74,20 @@ def plugin_fits(version: Version) -> bool:
     return version.release[:2] == Version(TESTED).release[:2]
 
 
+def here(engine: Engine, tp: int) -> Target:
+    return resolve(hardware.this_cpu() if "cpu" in engine.version else hardware.detect(), tp, engine.version, engine)
+
+
+def required() -> Engine:
+    if engine := installed():
+        return engine
+    raise OctavoError(
+        "There is no `vllm` on the PATH. For an NVIDIA GPU, run `pip install vllm`, best in an environment of its "
+        f"own, and put that one's bin folder on the PATH. For a CPU (release {TESTED}) or another device, see "
+        "https://docs.vllm.ai/en/latest/getting_started/installation."
+    )
+
+
 def installed(ask: bool = True) -> Engine | None:
     """Read from its environment's metadata. Only with `ask` is it run where that fails, because that takes long."""
     program = shutil.which("vllm")

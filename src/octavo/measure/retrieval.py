@@ -8,6 +8,13 @@ from octavo.models.walk import Visit, Walker, real_tokens
 from octavo.texts.tokens import Samples
 
 
+def outputs(
+    walker: Walker, samples: Samples, visit: Visit, pooling: Pooling | None, verdicts: list[int] | None
+) -> Tensor:
+    """An embedder's vectors or, without a pooling, a reranker's scores."""
+    return embeddings(walker, samples, visit, pooling) if pooling else relevance(walker, samples, visit, verdicts)
+
+
 def embeddings(walker: Walker, samples: Samples, visit: Visit, pooling: Pooling) -> Tensor:
     return pool(walker.walk(samples.tokens, visit), real_tokens(samples.tokens), pooling)
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from octavo.errors import OctavoError
 from octavo.kernels import cpu
 from octavo.manifest import Verification
 from octavo.measure import divergence, retrieval
@@ -56,6 +57,15 @@ def trial(model: Model, tokenizer: PreTrainedTokenizerBase, max_kl: float | None
         default: kinds.Pooling = "mean" if architecture.is_encoder(model.skeleton.config) else "lasttoken"
         return Trial(ranking.sentences(encode), pooling=kinds.pooling(model.source, default))
     return Trial(ranking.pairs(encode), verdicts=ranking.verdict_tokens(tokenizer) if model.head else None)
+
+
+def require_tokens(model: Model, samples: Samples) -> None:
+    highest, size = max(map(max, samples.tokens)), model.stored(f"{model.embedding}.weight").shape[0]
+    if highest >= size:
+        raise OctavoError(
+            f"The tokenizer of {model.source.name} gives token {highest}, but the model has only {size}. Use the "
+            "tokenizer that the model was trained with."
+        )
 
 
 def cost(model: Model, trial: Trial) -> float:

@@ -69,6 +69,17 @@ def prefixes(source: Source) -> dict[str, str]:
     return {key: text for key, text in named.items() if isinstance(text, str)}
 
 
+def trained_length(source: Source) -> int | None:
+    """Where sentence-transformers cuts a text."""
+    path = source.folder / "sentence_bert_config.json"
+    length = read_json(path).get("max_seq_length") if path.is_file() else None
+    return length if isinstance(length, int) and length > 1 else None
+
+
+def has_dense(source: Source) -> bool:
+    return _module(source, "Dense") is not None
+
+
 def _module(source: Source, name: str) -> dict[str, Any] | None:
     path = source.folder / "modules.json"
     modules = read_json_list(path) if path.is_file() else []

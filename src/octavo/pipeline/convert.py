@@ -123,7 +123,7 @@ def _run(job: Job, origin: str, work: Workspace, clock: Clock) -> Manifest:
         with clock("verify"):
             written, _ = open_weights(locate(work.model), job.model.kind)
             found = compare(job.model, written, job.layers, lambda: step("Comparing codes", reading / len(job.layers)))
-    source, floats = output.source_of(job), _dequantized(job.model, job.layers)
+    source, floats = output.source_of(job.model), _dequantized(job.model, job.layers)
     conversion = Conversion(source=source, source_format=origin, dequantized=floats, **found)  # type: ignore[arg-type]
     same = not conversion.scales_rounded and not floats and job.model.dtype == job.original.dtype
     history = {"source": source, "recipe": None} | _history(job.model, same)

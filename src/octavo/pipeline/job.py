@@ -13,8 +13,8 @@ from octavo.deploy import shape as shapes
 from octavo.errors import OctavoError, some
 from octavo.formats.base import Format, Layer, Plan
 from octavo.formats.catalogue import FORMATS, require_fit
-from octavo.manifest import Text
 from octavo.measure import verify
+from octavo.measurements import Text
 from octavo.methods import rotate, rtn
 from octavo.models import architecture, kinds
 from octavo.models.declared import is_quantized
@@ -137,7 +137,7 @@ def _with_texts(job: Job, verified: bool) -> Job:
     if verified:
         trial = verify.trial(model, tokenizer, recipe.max_kl)
     for samples in filter(None, (calibration, *(budget or ()), trial.samples if trial else None)):
-        _check_tokens(model, samples)
+        verify.require_tokens(model, samples)
     return replace(job, calibration=calibration, budget=budget, trial=trial)
 
 
@@ -212,13 +212,4 @@ def _refuse_quantized(source: Source) -> None:
         raise OctavoError(
             f"{source.name} is already quantized, and rounding twice loses more than once. Start from the 16-bit or "
             "32-bit original, or change only its format with `octavo convert`."
-        )
-
-
-def _check_tokens(model: Model, samples: Samples) -> None:
-    highest, size = max(map(max, samples.tokens)), model.stored(f"{model.embedding}.weight").shape[0]
-    if highest >= size:
-        raise OctavoError(
-            f"The tokenizer of {model.source.name} gives token {highest}, but the model has only {size}. Use the "
-            "tokenizer that the model was trained with."
         )

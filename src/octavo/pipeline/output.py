@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from octavo import manifest
+from octavo.card import page
 from octavo.errors import some
 from octavo.files import sha256, write_json
 from octavo.formats import gguf, mobilint
+from octavo.formats.base import Format, Plan
 from octavo.formats.naming import float_layers
 from octavo.manifest import MANIFEST, Budget, Experts, Manifest, Rounding, Tensors
-from octavo.measure import card
 from octavo.methods.observe import MIN_TOKENS
 from octavo.models.declared import CONFIG_KEYS
-from octavo.models.model import is_tied, weight_paths
+from octavo.models.model import Model, is_tied, weight_paths
 from octavo.models.source import FORMAT_FILES, GGUF_FILE, side_files
 from octavo.models.store import list_file
 from octavo.models.views import Changed
@@ -27,12 +28,13 @@ from octavo.pipeline.parts import Report
 def copies(job: Job) -> dict[str, Path]:
     """The source's files that are copied byte for byte, by their names in the output."""
     source = job.model.source
-    names = [name for name in side_files(source.listed) if name not in ("config.json", MANIFEST, *FORMAT_FILES)]
+    ours = "config.json", MANIFEST, *FORMAT_FILES, *page.PLOTS
+    names = [name for name in side_files(source.listed) if name not in ours]
     # Any letter case, because some file systems would take readme.md for our card.
-    cards = [name for name in names if name.lower() == card.CARD.lower()]
+    cards = [name for name in names if name.lower() == page.CARD.lower()]
     found = {name: source.folder / name for name in names if name not in cards}
     # A checkpoint of ours already has its original's card, and its own would be out of date.
-    return ({card.SOURCE_CARD: source.folder / cards[0]} if cards and MANIFEST not in source.listed else {}) | found
+    return ({page.SOURCE_CARD: source.folder / cards[0]} if cards and MANIFEST not in source.listed else {}) | found
 
 
 def make_loadable(job: Job, folder: Path) -> None:
@@ -69,16 +71,17 @@ def _config(job: Job) -> dict[str, Any]:
     return config
 
 
-def _faults(job: Job) -> dict[str, str]:
-    found = {"transformers": job.format.transformers_fault(job.plan), "vllm": job.format.vllm_fault(job.plan)}
+def faults(format: Format, plan: Plan) -> dict[str, str]:
+    """The programs that do not load this checkpoint, though they have its format, and why."""
+    found = {"transformers": format.transformers_fault(plan), "vllm": format.vllm_fault(plan)}
     return {name: fault for name, fault in found.items() if fault}
 
 
 def loader_notes(job: Job) -> list[str]:
-    faults = _faults(job)
-    others = " or ".join(card.LOADERS[name] for name in job.format.loaders if name not in faults)
+    found = faults(job.format, job.plan)
+    others = " or ".join(page.LOADERS[name] for name in job.format.loaders if name not in found)
     return [
-        f"Do not load this checkpoint with {card.LOADERS[name]}: {why}. Use {others}." for name, why in faults.items()
+        f"Do not load this checkpoint with {page.LOADERS[name]}: {why}. Use {others}." for name, why in found.items()
     ]
 
 
@@ -121,8 +124,7 @@ def _rounding(job: Job, reports: list[Report]) -> tuple[Rounding | None, list[st
     return Rounding(damped=damped, nearest=nearest, losses=losses), notes
 
 
-def source_of(job: Job) -> manifest.Source:
-    model = job.model
+def source_of(model: Model) -> manifest.Source:
     return manifest.Source(
         name=model.source.name,
         revision=model.source.revision,
@@ -137,7 +139,7 @@ def history(job: Job, reports: list[Report], budget: Budget | None) -> dict[str,
     """The part of the manifest that says how the model was quantized."""
     rounding, notes = _rounding(job, reports)
     texts = job.calibration.sources if job.calibration else []
-    done = {"source": source_of(job), "recipe": job.recipe, "calibration": texts, "experts": _experts(reports)}
+    done = {"source": source_of(job.model), "recipe": job.recipe, "calibration": texts, "experts": _experts(reports)}
     return done | {"rounding": rounding, "budget": budget, "notes": notes}
 
 
@@ -161,13 +163,14 @@ def describe(job: Job, folder: Path, hashes: dict[str, str], seconds: dict[str, 
             for name, path in paths.items()
         },
         files_left_out=[n for n in source.listed if source.folder / n not in used and not n.endswith(".index.json")],
-        loaders=[name for name in job.format.loaders if name not in _faults(job)],
+        loaders=[name for name in job.format.loaders if name not in faults(job.format, job.plan)],
         notes=job.notes + facts.pop("notes", []) + warnings,
         seconds={stage: round(taken, 2) for stage, taken in seconds.items()},
         versions={name: version(name) for name in ("octavo", "torch", "transformers", "safetensors")},
         **facts,
     )
     usual = Counter(layer.scheme for layer in job.layers.values()).most_common(1)[0][0]
-    (folder / card.CARD).write_text(card.render(record, usual, folder), encoding="utf-8", errors="replace")
+    record.card = page.render(record, usual, folder / page.SOURCE_CARD)
+    (folder / page.CARD).write_text(record.card, encoding="utf-8")
     write_json(folder / MANIFEST, record.model_dump(mode="json"))
     return record

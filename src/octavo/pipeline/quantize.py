@@ -1,6 +1,5 @@
 """`octavo.quantize`: check, work, verify, and only then publish."""
 
-import math
 import os
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from octavo import progress, recipe_file
 from octavo.errors import OctavoError, VerdictError, explain
 from octavo.kernels import cpu
 from octavo.manifest import Budget, Manifest, Verification
-from octavo.measure import divergence, verify
+from octavo.measure import errors, verify
 from octavo.models.model import open_model
 from octavo.models.source import locate
 from octavo.models.store import open_store
@@ -139,9 +138,8 @@ def _verify(job: Job, trial: verify.Trial, folder: Path, step: Step) -> Verifica
         return result
 
     step("Looking for the worst block", 0)
-    errors = divergence.block_errors(job.model, written, trial.samples.tokens)
-    worst = max(errors, key=errors.__getitem__)
-    harm = f"off by {errors[worst]:.1%}" if math.isfinite(errors[worst]) else "not finite"
+    block = errors.worst_block(job.model, written, trial.samples.tokens)
+    worst, harm = block.name, "not finite" if block.error is None else f"off by {block.error:.1%}"
     raise VerdictError(
         f"Verification failed: {found}. The worst block is {worst}, whose output is {harm}. "
         f"{_remedy(job.recipe, worst)}, or add --no-verify to finish the checkpoint as it is."

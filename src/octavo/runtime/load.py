@@ -9,8 +9,9 @@ import torch
 from torch import nn
 from transformers import GenerationConfig, PreTrainedModel
 
+from octavo.deploy import hardware
 from octavo.errors import OctavoError, some
-from octavo.files import read_json
+from octavo.files import read_json, size_text
 from octavo.formats.checkpoint import cache_scales, open_weights
 from octavo.kernels import cpu
 from octavo.models.fill import embed, fill
@@ -19,7 +20,7 @@ from octavo.models.source import Source, locate
 from octavo.models.views import Quantized
 from octavo.progress import log
 from octavo.recipe import Kind
-from octavo.runtime.modules import Head, linear_for, with_fp8_cache
+from octavo.runtime.modules import StoredLinear, linear_for, with_fp8_cache
 
 
 def load(checkpoint: str | os.PathLike[str], device: str | torch.device = "auto") -> PreTrainedModel:
@@ -62,6 +63,29 @@ def _layer(stored: Quantized, original: nn.Module) -> nn.Module:
     return linear_for(stored.weight(), original)
 
 
+def in_stored_dtype(model: Model) -> Model:
+    """A float model whose linear layers will compute in float32 without being held in it."""
+
+    def layer(name: str, original: nn.Module) -> nn.Module:
+        weight = nn.Parameter(model.stored(f"{name}.weight").read(), False)
+        return StoredLinear(weight, cast(nn.Parameter | None, original.bias))
+
+    plain = [
+        name for name, module in model.skeleton.named_modules() if type(module) is nn.Linear and name != model.head
+    ]
+    names = [name for name in plain if f"{name}.weight" in model.stored_as]
+    return replace(model, substitutes={name: partial(layer, name) for name in names})
+
+
+def require_room(model: Model, purpose: str) -> None:
+    needed, memory = 2 * model.size(""), hardware.this_cpu().memory
+    if needed > memory:
+        raise OctavoError(
+            f"{purpose} holds the whole original, which is {size_text(needed)}, and this machine has "
+            f"{size_text(memory)} of memory. Use a larger one; `octavo eval --text` works on any."
+        )
+
+
 def assemble(model: Model) -> PreTrainedModel:
     # A head that is more than a product stays as transformers has it.
     head = model.head if model.head and linear_shape(model.skeleton.get_submodule(model.head)) else None
@@ -73,7 +97,9 @@ def assemble(model: Model) -> PreTrainedModel:
     embedding.weight = read[tables[model.embedding]]
     embedding.forward = partial(embed, embedding, embedding.weight.__getitem__)
     if head:
-        whole.set_submodule(head, Head(read[tables[head]], cast(nn.Parameter | None, whole.get_submodule(head).bias)))
+        whole.set_submodule(
+            head, StoredLinear(read[tables[head]], cast(nn.Parameter | None, whole.get_submodule(head).bias))
+        )
 
     settings = model.source.folder / "generation_config.json"
     if model.head and settings.is_file():

@@ -74,8 +74,8 @@ def linear_for(weight: QuantizedWeight, original: nn.Module) -> nn.Module:
     return module(weight, cast(nn.Parameter | None, original.bias))
 
 
-class Head(nn.Linear):
-    """An output head that keeps its stored dtype and gives float32 logits."""
+class StoredLinear(nn.Linear):
+    """A float layer, such as the head, that keeps its stored dtype and computes in float32."""
 
     def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None) -> None:
         super().__init__(weight.shape[1], weight.shape[0], bias=False, device="meta")

@@ -2,7 +2,7 @@
 
 import csv
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -51,6 +51,22 @@ def documents(path: Path, passage_length: int) -> Iterator[Document]:
                 yield from read(_table(file, path))
             else:
                 yield from _passages(file, path, passage_length)
+    except UnicodeError:
+        raise _not_text(path) from None
+
+
+def json_records(path: Path) -> Records:
+    yield from _decoded(path, _json if path.suffix.lower() == ".json" else _json_lines)
+
+
+def lines(path: Path) -> Iterator[str]:
+    yield from _decoded(path, _lines)
+
+
+def _decoded(path: Path, reader: Callable[[TextIO, Path], Iterator[Any]]) -> Iterator[Any]:
+    try:
+        with open_text(path) as file:
+            yield from reader(file, path)
     except UnicodeError:
         raise _not_text(path) from None
 

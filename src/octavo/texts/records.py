@@ -58,14 +58,14 @@ def document(record: Any, where: str) -> Document:
     fields = {field_name(name): value for name, value in record.items()}
 
     def first(names: tuple[str, ...]) -> str:
-        return next((text for name in names if (text := _text(fields.get(name)))), "")
+        return next((text for name in names if (text := text_of(fields.get(name)))), "")
 
     if chat := next((fields[name] for name in _MESSAGES if fields.get(name)), None):
         return _messages(chat, where)
     text, query, found = first(_TEXTS), first(_QUERIES), first(_DOCUMENTS)
     if query and (found or text or first(("query",))):
         return Query(query, found or text or first(("answer",)), first(_TASKS))
-    asked = "\n\n".join(part for name in _ASKED if (part := _text(fields.get(name))))
+    asked = "\n\n".join(part for name in _ASKED if (part := text_of(fields.get(name))))
     if not text and asked and (answer := first(_ANSWERED)):
         return [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
     if text or found or query or asked:
@@ -102,7 +102,7 @@ def _message(fields: dict[str, Any]) -> dict[str, str]:
     return {"role": _ROLES.get(role, role), "content": _clean(content or "")}
 
 
-def _text(value: Any) -> str:
+def text_of(value: Any) -> str:
     # Retrieval sets list several relevant passages.
     value = value[0] if isinstance(value, list) and value else value
     return _clean(value) if isinstance(value, str) else ""

@@ -39,7 +39,7 @@ class TextSource:
 
 def mix(recipe: Recipe) -> list[TextSource]:
     """Sources without a count share what `samples` leaves."""
-    parsed = [_parse(entry) for entry in recipe.calib or [BUILT_IN]]
+    parsed = [parse(entry) for entry in recipe.calib or [BUILT_IN]]
     uncounted = [index for index, source in enumerate(parsed) if not source.count]
     left = recipe.samples - sum(source.count for source in parsed)
     if uncounted and left < len(uncounted):
@@ -50,10 +50,10 @@ def mix(recipe: Recipe) -> list[TextSource]:
     return [TextSource(one.name, one.files, one.count or shares[index]) for index, one in enumerate(parsed)]
 
 
-def _parse(entry: str) -> TextSource:
+def parse(entry: str) -> TextSource:
     name, count = split_count(entry)
     if count == 0:
-        raise OctavoError(f"--calib {entry} asks for no samples. Give a count of 1 or more.")
+        raise OctavoError(f"{entry} asks for no samples. Give a count of 1 or more.")
     path = Path(name).expanduser()
     if name == BUILT_IN:
         return TextSource(name, (documents.CALIBRATION,), count or 0)
@@ -64,7 +64,7 @@ def _parse(entry: str) -> TextSource:
     if _DATA_SET.fullmatch(name) and path.suffix.lower() not in documents.SUFFIXES and not Path(path.parts[0]).exists():
         return TextSource(name, (), count or 0)
     raise OctavoError(
-        f"There is no calibration file {name!r}. Give --calib a file, a folder or a data set's id, such as owner/name."
+        f"There is no file {name!r}. Give a file of text, a folder or a data set's id, such as owner/name."
     )
 
 
@@ -93,7 +93,7 @@ def read(source: TextSource, passage_length: int, digest: "hashlib._Hash") -> It
 
 def fingerprint(entry: str) -> str:
     """The hash that a run would record for a file or a folder."""
-    source = _parse(entry)
+    source = parse(entry)
     if source.single:
         return sha256(source.files[0])
     return hashlib.sha256(b"".join(_line(source, path) for path in source.files)).hexdigest()

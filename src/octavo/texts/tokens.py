@@ -3,7 +3,7 @@
 import hashlib
 import heapq
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from octavo.errors import OctavoError
 from octavo.files import sha256
-from octavo.manifest import Text
+from octavo.measurements import Text
 from octavo.recipe import Recipe
 from octavo.texts import sources
 from octavo.texts.documents import SCORING
@@ -22,6 +22,8 @@ from octavo.texts.sources import BUILT_IN, TextSource
 T = TypeVar("T")
 
 SCORING_LENGTH = 512
+# With the padding. Reading a block then takes a tenth of the time that running it does.
+BATCH_TOKENS = 4096
 
 
 @dataclass(frozen=True)
@@ -36,27 +38,38 @@ class Samples:
 
 
 def calibration(recipe: Recipe, encoder: Encoder) -> Samples:
-    parts = [_draw(source, recipe.seed, encoder) for source in sources.mix(recipe)]
-    return _joined([item for encoded, _ in parts for item in encoded], [text for _, text in parts])
+    parts = [draw(source, recipe.seed, encoder) for source in sources.mix(recipe)]
+    return joined([item for encoded, _ in parts for item in encoded], [text for _, text in parts])
 
 
 def scoring(tokenizer: PreTrainedTokenizerBase, context: int, path: Path = SCORING, count: int = 1000) -> Samples:
     """One of the built-in texts."""
-    encoded, text = _draw(TextSource(BUILT_IN, (path,), count), 0, Encoder(tokenizer, min(SCORING_LENGTH, context)))
-    return _joined(encoded, [text])
+    encoded, text = draw(TextSource(BUILT_IN, (path,), count), 0, Encoder(tokenizer, min(SCORING_LENGTH, context)))
+    return joined(encoded, [text])
 
 
 def described(path: Path, encoded: list[Encoded]) -> Samples:
     """Samples that were made from a built-in file."""
-    return _joined(encoded, [_describe(TextSource(BUILT_IN, (path,), len(encoded)), sha256(path), encoded)])
+    return joined(encoded, [_describe(TextSource(BUILT_IN, (path,), len(encoded)), sha256(path), encoded)])
 
 
-def _draw(source: TextSource, seed: int, encoder: Encoder) -> tuple[list[Encoded], Text]:
+def batches(samples: Samples) -> Iterator[tuple[list[int], Samples]]:
+    """Samples of like length together, longest first, each batch with their places."""
+    order = sorted(range(len(samples.tokens)), key=lambda at: -len(samples.tokens[at]))
+    start = 0
+    while start < len(order):
+        places = order[start : start + max(1, BATCH_TOKENS // len(samples.tokens[order[start]]))]
+        types = [samples.types[at] for at in places] if samples.types else None
+        yield places, Samples([samples.tokens[at] for at in places], [], types)
+        start += len(places)
+
+
+def draw(source: TextSource, seed: int, encoder: Encoder) -> tuple[list[Encoded], Text]:
     rng, digest = random.Random(seed), hashlib.sha256()
     chosen = _choose(sources.read(source, encoder.length * CHARACTERS_PER_TOKEN, digest), source.count, rng)
     encoded = _choose((item for document in chosen for item in encoder(document) if item.ids), source.count, rng)
     if not encoded:
-        raise OctavoError(f"{source.name} holds no text. Give some, or drop --calib to use the built-in text.")
+        raise OctavoError(f"{source.name} holds no text. Give some, or drop the option to use the built-in text.")
     return encoded, _describe(source, sha256(source.files[0]) if source.single else digest.hexdigest(), encoded)
 
 
@@ -73,7 +86,7 @@ def _describe(source: TextSource, digest: str, encoded: list[Encoded]) -> Text:
     )
 
 
-def _joined(encoded: list[Encoded], texts: list[Text]) -> Samples:
+def joined(encoded: list[Encoded], texts: list[Text]) -> Samples:
     paired = any(item.types for item in encoded)
     types = [item.types or [0] * len(item.ids) for item in encoded] if paired else None
     return Samples([item.ids for item in encoded], texts, types)

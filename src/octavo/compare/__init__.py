@@ -1,0 +1,1 @@
+"""`eval` and `bench`: a checkpoint beside its original."""

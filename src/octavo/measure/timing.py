@@ -1,0 +1,121 @@
+"""Timing one model in a process of its own, so that the peak memory is its alone.
+
+    python -m octavo.measure.timing REQUEST
+
+The request is JSON. Each event is one line of JSON on standard output.
+"""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octavo.errors import OctavoError
+from octavo.measure.memory import own_peak
+from octavo.models import architecture
+from octavo.models.source import locate
+from octavo.runtime.load import assemble, open_checkpoint
+
+# A probe reads this many tokens first, and then as many as that shows to take about this long.
+PROBE_TOKENS, PROBE_SECONDS, PROBE_STEPS = 16, 1.5, 3
+
+
+def _load(folder: str, kind: Any, dtype: str | None) -> Any:
+    """Without a dtype, a checkpoint on our kernels. With one, the original, as transformers itself runs it."""
+    source = locate(Path(folder))
+    if dtype is None:
+        return assemble(open_checkpoint(source, kind))
+    skeleton = architecture.build(source, kind)
+    # Named, because a config may name code on the Hub as its implementation.
+    stacked = any(value.ndim == 3 and "experts" in name for name, value in skeleton.named_parameters())
+    return type(skeleton).from_pretrained(
+        source.folder,
+        dtype=getattr(torch, dtype),
+        attn_implementation=skeleton.config._attn_implementation,
+        experts_implementation="grouped_mm" if stacked else "eager",
+    )
+
+
+def _prompts(model: Any, count: int, length: int) -> Tensor:
+    """Random tokens, as in vLLM's benchmarks. Special ones are at either end of a vocabulary."""
+    size = model.config.get_text_config().vocab_size
+    return torch.randint(size // 8, size // 2, (count, length), generator=torch.Generator().manual_seed(0))
+
+
+def _advance(model: Any, ids: Tensor, state: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
+    """The likeliest next token of each row, and the cache."""
+    last = {"logits_to_keep": 1} if model._supports_logits_to_keep() else {}
+    output = model(input_ids=ids, use_cache=True, **state, **last)
+    return output.logits[:, -1:].argmax(2), {key: output[key] for key in output if key.startswith(("past", "cache"))}
+
+
+def _answer(model: Any, ids: Tensor, length: int, tick: Callable[[], None]) -> tuple[float, float]:
+    """Seconds to the first token and to the last. With a length of 0, one pass."""
+    started, state, first = time.perf_counter(), dict[str, Any](), 0.0
+    for _ in range(max(length, 1)):
+        ids, state = _advance(model, ids, state) if length else (model(input_ids=ids), state)
+        first = first or time.perf_counter() - started
+        tick()
+    return first, time.perf_counter() - started
+
+
+def _probe(model: Any, work: dict[str, int], batches: list[int]) -> dict[str, Any]:
+    """Seconds to read one prompt, and for one more token at each batch size."""
+    length, generates = work["input_len"], min(work["output_len"], 1)
+
+    def read(count: int) -> float:
+        return min(_answer(model, _prompts(model, 1, count), generates, lambda: None)[1] for _ in range(2)) / count
+
+    few = min(PROBE_TOKENS, length)
+    count = max(few, min(length, int(PROBE_SECONDS / (each := read(few)))))
+    prompt, steps = length * (read(count) if count > few else each), []
+    for batch in batches if generates else ():
+        # One prompt's cache is copied to every row, which is far quicker than reading them all.
+        ids, state = _advance(model, _prompts(model, 1, count * (length + work["output_len"] // 2) // length), {})
+        try:
+            for cache in state.values():
+                cache.reorder_cache(torch.zeros(batch, dtype=torch.long))
+            ids, state = _advance(model, ids.expand(batch, 1), state)
+        except (AttributeError, RuntimeError):
+            ids, state = _advance(model, _prompts(model, batch, 1), {})
+        started = time.perf_counter()
+        for _ in range(PROBE_STEPS):
+            _advance(model, ids, state)
+        steps.append((time.perf_counter() - started) / PROBE_STEPS)
+    return {"prompt": prompt, "steps": steps or [0.0] * len(batches)}
+
+
+def _emit(**event: Any) -> None:
+    print(json.dumps(event), flush=True)
+
+
+def main(request: dict[str, Any]) -> None:
+    torch.set_num_threads(request["threads"])
+    work = request["workload"]
+    for dtype in request["dtypes"]:
+        started = time.perf_counter()
+        model = _load(request["folder"], request["kind"], dtype)
+        loading = time.perf_counter() - started
+        if "probe" in request:
+            _emit(dtype=dtype, loading=loading, **_probe(model, work, request["probe"]))
+        for name, (batch, length, runs) in request.get("runs", {}).items():
+            ids = _prompts(model, batch * runs, work["input_len"]).split(batch)
+            _answer(model, ids[0][: work["batch_size"]], min(length, 4), lambda: None)
+            for prompts in ids:
+                _emit(starting=name)
+                first, whole = _answer(model, prompts, length, lambda: _emit(tick=True))
+                _emit(measure=name, first=first, whole=whole, peak=own_peak())
+        del model
+
+
+if __name__ == "__main__":
+    try:
+        with torch.inference_mode():
+            main(json.loads(sys.argv[1]))
+    except OctavoError as error:
+        sys.exit(str(error))

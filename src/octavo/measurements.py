@@ -1,0 +1,163 @@
+"""What `eval` and `bench` record. Fields that start with `base` are the original's; an `error` is a standard error."""
+
+from statistics import median
+from typing import Literal, Self, TypeVar
+
+from pydantic import BaseModel
+
+
+class Text(BaseModel):
+    source: str  # a path, a data set's id, or "built-in"
+    sha256: str  # of a file; of a folder's `sha256sum` lines; of the records read from a data set
+    asked: int  # samples
+    samples: int
+    cut: int  # samples that were too long
+    tokens: int
+    tokens_sha256: str  # of the samples, as a JSON list of lists
+
+
+class Measurement(BaseModel):
+    base: str  # a Hub id with its commit, or a folder's last name
+    flags: list[str]  # that repeat it, without local folders
+    engine: str  # what ran it, with versions
+
+    def subject(self) -> object:
+        """A later measurement of the same subject, against the same original, takes this one's place."""
+        raise NotImplementedError
+
+
+class Block(BaseModel):
+    """Relative errors when the block is given the original's input. None: not finite."""
+
+    name: str
+    error: float | None
+    layers: dict[str, float | None]  # at each quantized layer's output
+
+
+class Quality(Measurement):
+    texts: list[Text]
+    overlap: bool = False  # with the calibration data
+    # Generators. KL is from the original to the checkpoint, in nats a token.
+    kl: float | None = None
+    kl_error: float | None = None  # between samples, because the tokens of one are not independent
+    kl_median: float | None = None
+    kl_p99: float | None = None
+    kl_max: float | None = None
+    top1: float | None = None  # the share of next tokens, or of best passages, that stay the same
+    perplexity: float | None = None
+    base_perplexity: float | None = None
+    # Embedders, then rerankers.
+    cosine: float | None = None
+    worst_cosine: float | None = None
+    rank_agreement: float | None = None
+    blocks: list[Block] = []
+
+    def subject(self) -> object:
+        return [text.sha256 for text in self.texts]
+
+
+class Score(BaseModel):
+    name: str  # of a task or a data set
+    metric: str
+    count: int  # questions
+    score: float
+    base_score: float
+    recovery: float | None  # 1 is as good as the original, and more is better
+    error: float | None  # of the difference, paired by question. None: the metric is not a mean
+    # Where an answer is right or wrong: how many became wrong, how many became right, and both as a share.
+    lost: int | None = None
+    gained: int | None = None
+    flipped: float | None = None
+
+
+class Tasks(Measurement):
+    names: list[str]
+    limit: int | None
+    scores: list[Score]
+
+    def subject(self) -> object:
+        return sorted(self.names)
+
+
+class Retrieval(Measurement):
+    name: str
+    documents: int
+    candidates: int | None  # a reranker's, for each query
+    scores: list[Score]
+    rank_agreement: float  # the share of pairs among the original's best ten that keep their order
+    top1: float
+    cosine: float | None = None
+    worst_cosine: float | None = None
+
+    def subject(self) -> object:
+        return self.name
+
+
+class Series(BaseModel):
+    median: float
+    runs: list[float]
+    dtype: str | None  # the original's fastest for this measure
+
+    @classmethod
+    def of(cls, runs: list[float], dtype: str | None) -> Self:
+        return cls(median=median(runs), runs=runs, dtype=dtype)
+
+
+class Side(BaseModel):
+    """One model's figures. After a failure, some are missing."""
+
+    throughput: Series | None = None  # new tokens a second; texts a second for an embedder or a reranker
+    latency: Series | None = None  # seconds for one batch
+    first_token: Series | None = None  # seconds
+    peak_bytes: int | None = None  # the largest resident set while throughput was measured
+    device_weights_bytes: int | None = None  # as vLLM logs it
+    failure: str | None = None
+
+
+class Workload(BaseModel):
+    input_len: int
+    output_len: int  # 0 for an embedder or a reranker
+    num_prompts: int
+    batch_size: int  # for latency
+    repeats: int
+
+
+Measure = Literal["throughput", "latency", "first_token"]
+
+
+class Speed(Measurement):
+    hardware: str
+    workload: Workload
+    method: str
+    original: Side = Side()
+    checkpoint: Side = Side()
+
+    def subject(self) -> object:
+        return self.hardware, self.flags
+
+    def speedup(self, measure: Measure) -> float | None:
+        """Under 1, the checkpoint is slower."""
+        before, after = getattr(self.original, measure), getattr(self.checkpoint, measure)
+        if not (before and after):
+            return None
+        return after.median / before.median if measure == "throughput" else before.median / after.median
+
+
+M = TypeVar("M", bound=Measurement)
+
+
+class Measurements(BaseModel):
+    """Each list has the latest last."""
+
+    quality: list[Quality] = []
+    tasks: list[Tasks] = []
+    retrieval: list[Retrieval] = []
+    speed: list[Speed] = []
+
+    def __or__(self, later: "Measurements") -> "Measurements":
+        return Measurements(**{kind: _joined(earlier, getattr(later, kind)) for kind, earlier in self})
+
+
+def _joined(earlier: list[M], later: list[M]) -> list[M]:
+    replaced = [(one.base, one.subject()) for one in later]
+    return [one for one in earlier if (one.base, one.subject()) not in replaced] + later
