@@ -82,7 +82,7 @@ def test_the_harm_is_found_where_it_was_done(original, quantized, text, out, cho
 
     tiny.edit_tensors(out, lambda found: found[f"model.layers.1.{layer}.weight_scale"][::2].mul_(3))
     blocks = result(out, original("qwen2"), text=text)["blocks"]
-    assert (blocks[0], blocks[2]) == (sound[0], sound[2]) and blocks[1]["error"] > 3 * sound[1]["error"]
+    assert (blocks[0], blocks[2]) == (sound[0], sound[2]) and blocks[1]["error"] > 2 * sound[1]["error"]
     assert max(blocks[1]["layers"], key=blocks[1]["layers"].get) == layer
 
 

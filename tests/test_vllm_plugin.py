@@ -98,7 +98,8 @@ def test_openai_client_gets_chat_streaming_and_embeddings(tmp_path):
 
 @pytest.mark.full
 def test_bench_reads_real_runs_and_explains_a_real_crash(tmp_path):
-    source = tiny.save(tmp_path / "source", "qwen3", **WIDE)
+    # vLLM draws its random tokens from the first 10,000.
+    source = tiny.save(tmp_path / "source", "qwen3", vocab_size=10240, **WIDE)
     (checkpoint,) = made(source, tmp_path, {"w8a16": {"scheme": "w8a16"}})
     bench = [sys.executable, "-m", "octavo", "bench", checkpoint, "--engine", "vllm", "--json", "--repeats", "1"]
     bench += [
@@ -115,4 +116,4 @@ def test_bench_reads_real_runs_and_explains_a_real_crash(tmp_path):
     requests = [{"command": bench}, {"command": ["env", "OCTAVO_VLLM_PLUGIN=0", f"TMPDIR={tmp_path}", *bench]}]
     whole, stock = answers(call("command.py", requests, tmp_path))
     assert whole["ok"] and all(whole["speedup"].values()) and whole["checkpoint"]["peak_bytes"] > 3e8
-    assert not stock["ok"] and stock["original"]["throughput"] and "plugin" in stock["checkpoint"]["failure"]
+    assert not stock["ok"] and stock["original"]["throughput"] and "install Octavo" in stock["checkpoint"]["failure"]

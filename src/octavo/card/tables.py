@@ -126,7 +126,8 @@ def throughput(speed: Speed) -> Table:
     for label, key in ("Peak memory", "peak_bytes"), ("Weights in the engine", "device_weights_bytes"):
         before, after = getattr(speed.original, key), getattr(speed.checkpoint, key)
         sizes = [size_text(size) if size else MISSING for size in (before, after)]
-        rows += [[label, *sizes, f"{after / before:.0%}" if before and after else ""]] if before or after else []
+        share = "MORE: " * (after > 1.01 * before) + f"{after / before:.2f}x as much" if before and after else ""
+        rows += [[label, *sizes, share]] if before or after else []
     return Table(
         f"{work.num_prompts:,} prompts, {_lengths(speed)}.", ["Throughput", "Original", "8-bit", "Change"], rows
     )

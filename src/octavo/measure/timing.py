@@ -8,7 +8,9 @@ The request is JSON. Each event is one line of JSON on standard output.
 import json
 import sys
 import time
+import timeit
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,7 @@ from octavo.models.source import locate
 from octavo.runtime.load import assemble, open_checkpoint
 
 # A probe reads this many tokens first, and then as many as that shows to take about this long.
-PROBE_TOKENS, PROBE_SECONDS, PROBE_STEPS = 16, 1.5, 3
+PROBE_TOKENS, PROBE_SECONDS, PROBE_STEPS = 16, 1.5, 5
 
 
 def _load(folder: str, kind: Any, dtype: str | None) -> Any:
@@ -83,10 +85,7 @@ def _probe(model: Any, work: dict[str, int], batches: list[int]) -> dict[str, An
             ids, state = _advance(model, ids.expand(batch, 1), state)
         except (AttributeError, RuntimeError):
             ids, state = _advance(model, _prompts(model, batch, 1), {})
-        started = time.perf_counter()
-        for _ in range(PROBE_STEPS):
-            _advance(model, ids, state)
-        steps.append((time.perf_counter() - started) / PROBE_STEPS)
+        steps.append(min(timeit.repeat(partial(_advance, model, ids, state), number=1, repeat=PROBE_STEPS)))
     return {"prompt": prompt, "steps": steps or [0.0] * len(batches)}
 
 
