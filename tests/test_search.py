@@ -97,6 +97,19 @@ def test_bad_sets(tmp_path, name, more, saying):
         beir.read(tmp_path, None)
 
 
+@pytest.mark.parametrize("header", ["", "query-id\tcorpus-id\tscore\n"])
+def test_a_bad_first_judgement_is_not_taken_for_a_title(tmp_path, header):
+    (write(tmp_path) / "qrels/test.tsv").write_text(f"{header}q0\tx0\tn/a\nq1\td1\t1\n")
+    with pytest.raises(OctavoError, match=f"Line {1 + bool(header)} "):
+        beir.read(tmp_path, None)
+
+
+@pytest.mark.parametrize("text", ["q1 0 d1 2\n", "Judged in May\n\nscore\tdoc-id\tquery-id\tround\n2.0\td1\tq1\t7\n"])
+def test_other_layouts_of_judgements(tmp_path, text):
+    (write(tmp_path) / "qrels/test.tsv").write_text(text)
+    assert beir.read(tmp_path, None).relevant == {"q1": {"d1": 2}}
+
+
 def test_a_generator_does_not_search(quantized, tmp_path):
     with pytest.raises(OctavoError, match="for embedders and rerankers"):
         octavo.evaluate(quantized(), retrieval=write(tmp_path))

@@ -18,6 +18,10 @@ LINE_SECONDS = 15
 Step = Callable[[str, float], None]
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def duration(seconds: float) -> str:
     for unit, size in ("h", 3600), ("min", 60):
         if seconds >= 2 * size:

@@ -7,7 +7,7 @@ from typing import Any
 
 from octavo.files import public_name, size_text
 from octavo.measurements import Block, Measure, Quality, Retrieval, Score, Series, Side, Speed, Tasks, Text
-from octavo.progress import duration
+from octavo.progress import counted, duration
 
 WORST = 5
 MISSING = "not measured"
@@ -39,7 +39,7 @@ def quality(records: Mapping[str, Quality]) -> Table:
         if first.base_perplexity and all(one.perplexity for one in records.values()):
             rows.append(_row("Perplexity", f"{first.base_perplexity:,.3f}", records, perplexity))
     samples, tokens = (sum(getattr(text, key) for text in first.texts) for key in ("samples", "tokens"))
-    caption = f"On {' and '.join(map(text_name, first.texts))}: {tokens:,} tokens in {samples:,} samples."
+    caption = f"On {' and '.join(map(text_name, first.texts))}: {tokens:,} tokens in {counted(samples, 'sample')}."
     if first.kl is not None:
         caption += " KL is in nats a token, and ± is one standard error."
     if overlapping := [label for label, one in records.items() if one.overlap]:
@@ -129,7 +129,9 @@ def throughput(speed: Speed) -> Table:
         share = "MORE: " * (after > 1.01 * before) + f"{after / before:.2f}x as much" if before and after else ""
         rows += [[label, *sizes, share]] if before or after else []
     return Table(
-        f"{work.num_prompts:,} prompts, {_lengths(speed)}.", ["Throughput", "Original", "8-bit", "Change"], rows
+        f"{counted(work.num_prompts, 'prompt')}, {_lengths(speed)}.",
+        ["Throughput", "Original", "8-bit", "Change"],
+        rows,
     )
 
 

@@ -21,7 +21,7 @@ from octavo.errors import summary
 from octavo.kernels import cpu
 from octavo.measurements import Measure, Series, Side, Speed, Workload
 from octavo.models.model import Model
-from octavo.progress import Step, duration, log
+from octavo.progress import Step, counted, duration, log
 from octavo.runtime.load import require_room
 
 # Prompts that throughput takes together. Each such batch is one run.
@@ -54,7 +54,8 @@ def describe(work: Workload) -> dict[str, str]:
     return {
         "engine": f"Octavo {version('octavo')} ({cpu.chosen()} kernel) against transformers {version('transformers')}",
         "hardware": f"{hardware.cpu_name()}, {torch.get_num_threads()} threads",
-        "method": f"Throughput is {count} runs of {batch} prompts at once, and latency is {work.repeats} runs.",
+        "method": f"Throughput is {counted(count, 'run')} of {counted(batch, 'prompt')} at once, and latency is "
+        f"{counted(work.repeats, 'run')}.",
     }
 
 

@@ -23,7 +23,7 @@ from octavo.files import read_json
 from octavo.measure.memory import session_peak
 from octavo.measurements import Measure, Series, Side, Speed, Workload
 from octavo.models.model import Model
-from octavo.progress import duration, log
+from octavo.progress import counted, duration, log
 
 # These are the server's own.
 _SERVING = "--enable-auto-tool-choice", "--tool-call-parser", "--enable-prefix-caching", "--no-enable-prefix-caching"
@@ -53,7 +53,7 @@ def describe(engine: Engine, extra: list[str], work: Workload) -> dict[str, str]
     return {
         "engine": f"vLLM {engine.version}" + " with Octavo's plugin" * where.plugin,
         "hardware": threads if where.hardware.platform == "cpu" else f"{where.tp} x {where.hardware.name}",
-        "method": f"Each figure is {work.repeats} runs of `vllm bench`, without prefix caching.",
+        "method": f"Each figure is {counted(work.repeats, 'run')} of `vllm bench`, without prefix caching.",
     }
 
 

@@ -75,25 +75,28 @@ def _unique(path: Path) -> Iterator[tuple[str, str]]:
 
 
 def _judgements(path: Path) -> dict[str, dict[str, float]]:
-    """Query, document and score, or TREC's four columns. Rows without a score may stand above the first with one."""
+    """The columns that a header names; or else query, document and score, or TREC's four. A title may stand above."""
     found: dict[str, dict[str, float]] = {}
-    titles: list[list[str]] = []
+    header: list[str] = []
     started, columns = False, (0, -2, -1)
     for number, line in enumerate(documents.lines(path), 1):
         mark = next((mark for mark in "\t;,|" if mark in line), None)
         cells = [cell.strip().strip('"') for cell in line.strip().rstrip(mark).split(mark)]
-        if not any(cells) or cells in titles or line.startswith("```"):
+        if not any(cells) or cells == header or line.startswith("```"):
             continue
-        query, document, score = (cells[at] for at in columns) if len(cells) in (3, 4) else ("", "", "")
-        if re.fullmatch(r"[-+]?[0-9]{1,9}(\.[0-9]*)?", score):
+        whole = len(cells) > max(columns) if header else len(cells) in (3, 4)
+        query, document, score = (cells[at] for at in columns) if whole else ("", "", "")
+        if re.fullmatch(r"[-+]?\d{1,9}(\.\d*)?([eE][-+]?\d\d?)?", score):
             started = True
             if float(score) > 0:
                 found.setdefault(query, {})[document] = float(score)
-        elif started or len(titles) >= documents.MAX_TITLE_ROWS:
-            raise OctavoError(f"Line {number} of {path} is not a query's id, a document's id and a score. Repair it.")
-        else:
-            titles.append(cells)
-            columns = _columns(cells) or columns
+        elif not started and (named := _columns(cells)):
+            started, header, columns = True, cells, named
+        elif started or (whole and mark == "\t") or number > documents.MAX_TITLE_ROWS:
+            raise OctavoError(
+                f"Line {number} of {path} is not a query's id, a document's id and a score. Repair it; a header's "
+                "names are query-id, corpus-id and score."
+            )
     if not found:
         raise OctavoError(
             f"{path} calls no document relevant. Give lines of a query's id, a document's id and a score."
@@ -104,6 +107,6 @@ def _judgements(path: Path) -> dict[str, dict[str, float]]:
 def _columns(header: list[str]) -> tuple[int, int, int] | None:
     query, document, score = (
         next((at for at, name in enumerate(header) if re.match(start, name.lower())), None)
-        for start in ("q(?!0)", "corpus|doc|p", "score|rel|label")
+        for start in ("q(?!0)|topic", "corpus|doc|p", "score|rel|label")
     )
-    return None if query is None or document is None or score is None or len(header) > 3 else (query, document, score)
+    return None if query is None or document is None or score is None else (query, document, score)
