@@ -54,14 +54,8 @@ def bench(
         original, chosen = pair.original, pair.checkpoints[0]
         work = Workload(**counts | _lengths(original, input_len, output_len, bool(vllm)), repeats=repeats)
         [place] = recording.places(pair, report)
-        given = [word for key, value in work if value for word in (f"--{key.replace('_', '-')}", str(value))]
-        flags = [
-            *pair.base_flags(chosen),
-            "--engine",
-            engine,
-            *given,
-            *(["--", *command.public(extra)] if extra else []),
-        ]
+        flags = [*pair.base_flags(chosen), "--engine", engine, *recording.count_flags(**work.model_dump())]
+        flags += ["--", *command.public(extra)] if extra else []
         setting = vllm_speed.describe(vllm, extra, work) if vllm else builtin_speed.describe(work)
         speed = Speed(base=pair.base, flags=flags, workload=work, **setting)  # type: ignore[arg-type]
         try:

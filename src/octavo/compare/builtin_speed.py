@@ -128,7 +128,7 @@ def _time(
             step(doing, runs.step * (left > 0))
             left -= 1
         else:
-            name, seconds = event["measure"], event["whole"]
+            name, seconds = event["measure"], event["seconds"]
             found[name].append(runs.batch * max(runs.length, 1) / seconds if name == "throughput" else seconds)
             setattr(side, name, Series.of(list(found[name]), dtype))
             side.peak_bytes = event["peak"] if name == "throughput" else side.peak_bytes

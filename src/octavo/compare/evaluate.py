@@ -82,10 +82,10 @@ def evaluate(
         pair = pairing.open_all(*pairing.locate_all([*_paths(checkpoints)], base))
         setting = _setting(pair, recipe, samples, seq_len)
         flags = [word for entry in texts for word in ("--text", public_name(entry))]
-        flags += _flags(samples=samples, seq_len=seq_len)
+        flags += recording.count_flags(samples=samples, seq_len=seq_len)
         stages: list[Stage] = [partial(_quality, setting, flags, bool(texts))]
         if collection:
-            stages.append(_retrieval(setting, collection, _flags(limit=limit, seq_len=seq_len)))
+            stages.append(_retrieval(setting, collection, recording.count_flags(limit=limit, seq_len=seq_len)))
         places = recording.places(pair, report)
         if entries:
             stages.append(_tasks(setting, entries, limit))
@@ -107,10 +107,6 @@ def _split(entry: str) -> list[str]:
     return (
         [entry] if entry and os.path.lexists(entry) else [name for name in re.split(r"\s*,\s*", entry.strip()) if name]
     )
-
-
-def _flags(**given: int | None) -> list[str]:
-    return [word for key, value in given.items() if value for word in (f"--{key.replace('_', '-')}", str(value))]
 
 
 def _setting(pair: Pairing, recipe: Recipe, samples: int | None, seq_len: int | None) -> _Setting:
@@ -208,7 +204,7 @@ def _tasks(setting: _Setting, entries: list[str], limit: int | None) -> Stage:
         base = tasks.run(suite, in_stored_dtype(original), setting.tokenizer, limit, "the original")
         for one in checkpoints:
             scores = tasks.scores(suite, base, tasks.run(suite, one.model, setting.tokenizer, limit, one.label))
-            common = setting.common(one, ["--tasks", ",".join(names), *_flags(limit=limit)])
+            common = setting.common(one, ["--tasks", ",".join(names), *recording.count_flags(limit=limit)])
             common["engine"] = f"{tasks.ENGINE} on {common['engine']}"
             yield Measurements(tasks=[Tasks(**common, names=names, limit=limit, scores=scores)])
 

@@ -105,6 +105,11 @@ def _report(folder: Path) -> Report | None:
         ) from None
 
 
+def count_flags(**given: int | None) -> list[str]:
+    """Those that were given, as the command on a card spells them."""
+    return [word for key, value in given.items() if value for word in (f"--{key.replace('_', '-')}", str(value))]
+
+
 def save(where: Places, new: Measurements) -> None:
     """Add to what is on record, and redraw. A place that fails loses no figure, because the caller still has them."""
     checkpoint = where.checkpoint

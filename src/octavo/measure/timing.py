@@ -56,14 +56,13 @@ def _advance(model: Any, ids: Tensor, state: dict[str, Any]) -> tuple[Tensor, di
     return output.logits[:, -1:].argmax(2), {key: output[key] for key in output if key.startswith(("past", "cache"))}
 
 
-def _answer(model: Any, ids: Tensor, length: int, tick: Callable[[], None]) -> tuple[float, float]:
-    """Seconds to the first token and to the last. With a length of 0, one pass."""
-    started, state, first = time.perf_counter(), dict[str, Any](), 0.0
+def _answer(model: Any, ids: Tensor, length: int, tick: Callable[[], None]) -> float:
+    """Seconds to the last token. With a length of 0, one pass."""
+    started, state = time.perf_counter(), dict[str, Any]()
     for _ in range(max(length, 1)):
         ids, state = _advance(model, ids, state) if length else (model(input_ids=ids), state)
-        first = first or time.perf_counter() - started
         tick()
-    return first, time.perf_counter() - started
+    return time.perf_counter() - started
 
 
 def _probe(model: Any, work: dict[str, int], batches: list[int]) -> dict[str, Any]:
@@ -71,7 +70,7 @@ def _probe(model: Any, work: dict[str, int], batches: list[int]) -> dict[str, An
     length, generates = work["input_len"], min(work["output_len"], 1)
 
     def read(count: int) -> float:
-        return min(_answer(model, _prompts(model, 1, count), generates, lambda: None)[1] for _ in range(2)) / count
+        return min(_answer(model, _prompts(model, 1, count), generates, lambda: None) for _ in range(2)) / count
 
     few = min(PROBE_TOKENS, length)
     count = max(few, min(length, int(PROBE_SECONDS / (each := read(few)))))
@@ -107,8 +106,8 @@ def main(request: dict[str, Any]) -> None:
             _answer(model, ids[0][: work["batch_size"]], min(length, 4), lambda: None)
             for prompts in ids:
                 _emit(starting=name)
-                first, whole = _answer(model, prompts, length, lambda: _emit(tick=True))
-                _emit(measure=name, first=first, whole=whole, peak=own_peak())
+                seconds = _answer(model, prompts, length, lambda: _emit(tick=True))
+                _emit(measure=name, seconds=seconds, peak=own_peak())
         del model
 
 
