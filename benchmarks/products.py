@@ -16,7 +16,7 @@ import torch
 from torch.nn.functional import linear
 from torch.utils import mkldnn
 
-from octavo.kernels import cpu
+from octavo.kernels import choice, cpu, packing
 from octavo.methods import rtn
 from octavo.scheme import Scheme
 
@@ -34,14 +34,14 @@ def contenders(weight: torch.Tensor, kernel: str, copies: int) -> dict[str, tupl
         rounded = rtn.quantize(weight, scheme, torch.bfloat16)
         found[str(scheme)] = (
             torch.float32,
-            [partial(cpu.linear, packed=cpu.pack(rounded, kernel)) for _ in range(copies)],
+            [partial(cpu.linear, packed=packing.pack(rounded, kernel)) for _ in range(copies)],
         )
     return found
 
 
 def main() -> None:
     parser = common.parser(__doc__)
-    parser.add_argument("--kernel", default=cpu.chosen(), choices=cpu.available())
+    parser.add_argument("--kernel", default=choice.chosen(), choices=choice.available())
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 16, 256])
     parser.add_argument("-k", type=int, default=4096)
     parser.add_argument("-n", type=int, default=6144)
@@ -51,7 +51,7 @@ def main() -> None:
 
     torch.manual_seed(0)
     products = contenders(torch.randn(args.n, args.k), args.kernel, args.copies)
-    print(f"K {args.k}, N {args.n}, kernel {args.kernel}, {cpu.threads()} threads, torch {torch.__version__}\n")
+    print(f"K {args.k}, N {args.n}, kernel {args.kernel}, {choice.threads()} threads, torch {torch.__version__}\n")
     print("| Rows | Product | ms | Times the faster float32 | Times bfloat16 |\n|---|---|---|---|---|")
     for rows in args.rows:
         x = torch.randn(rows, args.k)

@@ -1,23 +1,10 @@
-// Rounds a row of activations into the words that the tiles broadcast. Plain loops, which the compiler vectorises
-// for the instruction set of the file that includes them; the anonymous namespace keeps those copies apart.
+// Rounds a row of activations into the words that the tiles broadcast. Plain loops, which the compiler vectorises.
 #pragma once
 
-#include <cstring>
-
-#include "kernel.h"
+#include "vectors.h"
 
 namespace octavo {
 namespace {
-
-template <class To, class From>
-inline To bits_as(From from) {
-    static_assert(sizeof(To) == sizeof(From));
-    To to;
-    std::memcpy(&to, &from, sizeof to);
-    return to;
-}
-
-inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 // The scale that takes the largest magnitude to `limit`. Comparing bits lets NaN win, so it reaches the output.
 inline float scale_of(const float* x, int64_t count, float limit) {
@@ -71,11 +58,10 @@ struct Bfloat16 {
 };
 
 template <class P>
-void prepare(const Job& job, int64_t row) {
+void prepare(const Job& job, int64_t row, const float* x) {
     using Rounding = typename P::Rounding;
     using Value = typename P::Value;
     const int64_t group = job.k / job.groups, span = job.steps * (4 / sizeof(Value));
-    const float* x = job.x + row * job.k;
     float scale = Rounding::kPerToken ? scale_of(x, job.k, Rounding::kLimit) : 0;
     // A row that is not finite keeps its own scale, which carries that to the output.
     if (job.input_scale > 0 && scale - scale == 0) scale = job.input_scale;

@@ -1,19 +1,14 @@
 // The one product that gains from AVX-512's BF16 instructions: Zen 4, Sapphire Rapids and later.
-#include <immintrin.h>
-
 #include "tiles.h"
 
 namespace octavo {
 namespace {
 
-using Ints = Vector<int32_t, 16>;
-
 // Every E4M3 value is a bfloat16, so nothing is rounded twice.
 struct Fp8 : Plain {
     using Rounding = Float8;
     using Value = Bfloat16;
-    using Sum = Vector<float, 16>;
-    static constexpr int kRows = 6, kVectors = 4;
+    using Sum = Floats;
     // Moving a code into a bfloat16's fields and setting the top exponent bit gives 256 times its value.
     static constexpr float kGain = 0x1p8f;
     static Ints decode(const uint8_t* codes) {

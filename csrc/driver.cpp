@@ -1,78 +1,60 @@
-// Shares a product among threads. OpenMP resolves to the runtime that torch loaded, so both use one pool.
+// The jobs that are one loop, shared among threads.
+#include "driver.h"
+
 #include <algorithm>
-#include <vector>
 
-#include "kernel.h"
-
-#ifdef _OPENMP
-#include <omp.h>
-#else
-static int omp_get_thread_num() { return 0; }
-#endif
+#include "threads.h"
 
 namespace octavo {
 namespace {
 
-struct alignas(64) Line {
-    char bytes[64];
-};
-
-int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
-// Below this many multiplications, waking other threads costs more than they save.
-constexpr int64_t kThreadedWork = 1 << 16;
 // Between small weights, such as experts, idle threads would spin on the cores that read and write files.
 constexpr int64_t kThreadedRounding = 1 << 22;
+// This much of a float matrix stays in the level-2 cache while rows pass over it, beside as much that is on its way.
+constexpr int64_t kMatrixBytes = 1 << 17;
 
 }  // namespace
 
-void run(const Product& product, Job job, int threads) {
-    const int64_t rows = job.rows, segments = job.groups * job.parts, panels = ceil_div(job.n, product.panel);
-    if (rows * job.k * job.n < kThreadedWork) threads = 1;
+void run(const Kernel& kernel, const FloatJob& job, int threads) {
+    const int64_t step = 4 * std::max<int64_t>(1, kMatrixBytes / 4 / (job.k * size_of(job.dtype)));
+#pragma omp parallel for num_threads(team(threads, job.rows * job.k * job.n)) schedule(guided)
+    for (int64_t first = 0; first < job.n; first += step) kernel.dots(job, first, std::min(first + step, job.n));
+}
 
-    // Rows go through in batches, which bounds the buffers however many there are.
-    const int64_t batch = std::min(rows, kBatchRows);
-    const int64_t word_lines = ceil_div(segments * batch * job.steps * 4, 64);
-    const int64_t scale_lines = ceil_div(segments * batch * 4, 64), sum_lines = ceil_div(batch * 8, 64);
-    const int64_t scratch_lines = ceil_div((kBatchRows * 8 + job.steps * 4) * product.panel, 64);
-    // Kept between calls: fresh pages would cost more than a small product.
-    static thread_local std::vector<Line> buffer;
-    buffer.resize(std::max<size_t>(buffer.size(), word_lines + scale_lines + sum_lines + threads * scratch_lines));
-    job.words = reinterpret_cast<uint32_t*>(buffer.data());
-    job.row_scales = reinterpret_cast<float*>(buffer.data() + word_lines);
-    job.row_sums = reinterpret_cast<int64_t*>(buffer.data() + word_lines + scale_lines);
-    Line* scratch = buffer.data() + word_lines + scale_lines + sum_lines;
+void run_norm(const Kernel& kernel, const Norm& norm, const float* x, int64_t rows, int64_t width, float* out, int threads) {
+#pragma omp parallel for num_threads(team(threads, rows * width)) schedule(static)
+    for (int64_t row = 0; row < rows; ++row) kernel.normalise(norm, x + row * width, width, out + row * width);
+}
 
-#pragma omp parallel num_threads(threads) firstprivate(job)
-    for (int64_t left = rows; left > 0; left -= job.rows) {
-        job.rows = std::min(left, batch);
-#pragma omp for schedule(static)
-        for (int64_t row = 0; row < job.rows; ++row) product.prepare(job, row);
-#pragma omp for schedule(guided)
-        for (int64_t panel = 0; panel < panels; ++panel)
-            product.multiply(job, panel, scratch + omp_get_thread_num() * scratch_lines);
-        job.x += job.rows * job.k;
-        if (job.sums)
-            job.sums += job.rows * job.n;
-        else
-            job.out += job.rows * job.n;
+void run(const Kernel& kernel, const RotateJob& job, int threads) {
+    const Heads& h = job.heads;
+    const int64_t rows = h.sequences * h.tokens;
+#pragma omp parallel for num_threads(team(threads, rows * h.queries * h.width, 1 << 14)) schedule(static)
+    for (int64_t row = 0; row < rows; ++row) kernel.rotate(job, row / h.tokens, row % h.tokens);
+}
+
+void run(const Kernel& kernel, const AttendJob& job, int threads) {
+    const Heads& h = job.heads;
+    const int64_t rows = h.tokens * (h.queries / h.shared), blocks = ceil_div(rows, kQueryRows);
+    const int64_t heads = h.sequences * h.shared, bytes = kQueryRows * (2 * h.width + kKeyRun) * 4;
+#pragma omp parallel for num_threads(team(threads, heads * rows * job.length * h.width)) schedule(dynamic)
+    for (int64_t item = 0; item < heads * blocks; ++item) {
+        // The last tokens see the most keys, so they go first.
+        const int64_t head = item / blocks, first = (blocks - 1 - item % blocks) * kQueryRows;
+        auto* scratch = static_cast<float*>(buffer(Buffer::kScratch, bytes));
+        kernel.attend(job, head / h.shared, head % h.shared, first, std::min(kQueryRows, rows - first), scratch);
     }
 }
 
-void run(const Kernel& kernel, const HalfJob& job, int threads) {
-    if (job.rows * job.k * job.n < kThreadedWork) threads = 1;
-#pragma omp parallel for num_threads(threads) schedule(static)
-    for (int64_t column = 0; column < job.n; ++column) kernel.half(job, column);
-}
-
 void run(const Kernel& kernel, const RoundJob& job, int threads) {
-    if (job.groups * job.group_size < (job.search ? kThreadedWork : kThreadedRounding)) threads = 1;
+    const int64_t size = job.groups * job.group_size;
+    threads = job.search ? team(threads, size) : team(threads, size, kThreadedRounding);
 #pragma omp parallel for num_threads(threads) schedule(static)
     for (int64_t group = 0; group < job.groups; ++group) kernel.round_group(job, group);
 }
 
 void run(const Kernel& kernel, const SolveJob& job, int threads) {
-#pragma omp parallel for num_threads(threads) schedule(static)
+#pragma omp parallel for num_threads(usable_threads(threads)) schedule(static)
     for (int64_t strip = 0; strip < ceil_div(job.n, kStripRows); ++strip) kernel.solve_strip(job, strip);
 }
 

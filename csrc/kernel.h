@@ -1,27 +1,41 @@
 // What an instruction set provides, and the work it is handed. Kernels own no threads and no memory.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 namespace octavo {
 
-// Most rows that a kernel is handed at once. Their running totals must stay in the level-2 cache.
+enum class Dtype { kFloat32, kBfloat16, kFloat16 };
+enum class Activation { kSilu, kGeluTanh, kGelu };
+
+static constexpr size_t size_of(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
+
+// Most rows that a product is handed at once. Their running totals must stay in the level-2 cache.
 constexpr int64_t kBatchRows = 256;
 
-// out[rows, n] = x[rows, k] times the transposed weight, plus bias.
-//
+struct Product;
+
 // The weight is cut along N into panels and along K into segments, and stored as
 // [panel][segment][step][column][depth], padded with zeros. Each group of weights that shares a scale is `parts`
 // segments long; a per-channel weight is one group.
-struct Job {
-    const float* x;
+struct Weight {
+    const Product* product;
     const uint8_t* codes;
     const float* scales;  // [panel][group][column]
     const float* bias;    // [n], or null
     float input_scale;    // one scale for every row, which then clips; 0 gives each row its own
-    float* out;
-    int64_t* sums;  // W8A8 only: if set, gets the integer sums in place of `out`
-    int64_t rows, k, n, groups, parts, steps;
+    int64_t k, n, groups, parts, steps;
+};
+
+enum class Output { kFloat32, kBfloat16, kSums };  // the last is W8A8's sums before any scaling, as int64
+
+// out[rows, n] = x[rows, k] times the transposed weight, plus bias.
+struct Job : Weight {
+    int64_t rows;
+    void* out;
+    Output output;
+    int64_t out_start, out_stride;  // in elements
 
     // Filled by `prepare`, read by `multiply`.
     uint32_t* words;    // [segment][row][step]: `depth` rounded activations each
@@ -34,22 +48,66 @@ struct Product {
     int depth;  // K values that one instruction sums in a 32-bit lane
     int span;   // most K values in a segment
     // Rounds one row of activations.
-    void (*prepare)(const Job&, int64_t row);
-    // Finishes one panel's columns. `scratch` is 64-byte aligned and holds
+    void (*prepare)(const Job&, int64_t row, const float* x);
+    // Finishes one panel's columns for some rows. `scratch` is 64-byte aligned and holds
     // kBatchRows * panel doubles, then steps * panel words.
-    void (*multiply)(const Job&, int64_t panel, void* scratch);
+    void (*multiply)(const Job&, int64_t panel, int64_t first, int64_t rows, void* scratch);
 };
 
-// out[rows, n] = x[rows, k] times a plain bfloat16 or float16 weight [n, k], transposed.
-struct HalfJob {
+// out[rows, n] = x[rows, k] times a plain float matrix [n, k], transposed.
+struct FloatJob {
     const float* x;
-    const uint16_t* weight;
+    const void* matrix;
+    Dtype dtype;
     float* out;
-    int64_t rows, k, n;
-    bool bfloat16;
+    int64_t rows, k, n, stride;
 };
 
-enum class Dtype { kFloat32, kBfloat16, kFloat16 };
+// Divides by the root mean square, and multiplies by the gains plus the offset.
+struct Norm {
+    const float* gains;
+    float offset, epsilon;
+};
+
+// Keys or values, [sequence][head][token][width].
+struct States {
+    float* data;
+    int64_t sequence_stride, head_stride, token_stride;
+    __attribute__((always_inline)) float* at(int64_t sequence, int64_t head, int64_t token) const {
+        return data + sequence * sequence_stride + head * head_stride + token * token_stride;
+    }
+};
+
+struct Heads {
+    float* projected;  // [sequence][token]: the heads of the queries, of the keys and of the values
+    States keys, values;
+    int64_t sequences, tokens, queries, shared, width;  // `shared` is the number of heads of keys
+    __attribute__((always_inline)) float* row(int64_t sequence, int64_t token) const {
+        return projected + (sequence * tokens + token) * (queries + 2 * shared) * width;
+    }
+};
+
+// Normalises and turns the projected queries and keys in place, then stores keys and values from token `start` on.
+struct RotateJob {
+    Heads heads;
+    Norm query_norm, key_norm;  // without gains, there is none
+    const float *cos, *sin;     // [sequence][token][turned]
+    bool shared_angles;         // they have one sequence, for all
+    int64_t turned, start;
+};
+
+// Attention takes this many rows of queries against this many keys at a time, which fit the level-1 cache by turns.
+constexpr int64_t kQueryRows = 30, kKeyRun = 128;
+
+struct AttendJob {
+    Heads heads;
+    int64_t length;  // of the keys
+    float scale;
+    bool causal;          // token i sees keys 0 to i; never with a mask
+    const uint8_t* mask;  // [sequence][token][length], or null
+    int64_t mask_stride, mask_row_stride;
+    float* out;  // [sequence][token][query head][width]
+};
 
 // Weights to codes, with one scale for each run of `group_size`. The scales are floats that `scale_dtype` holds.
 struct RoundJob {
@@ -80,17 +138,20 @@ struct SolveJob {
 
 struct Kernel {
     Product w8a8, w8a16, fp8;
-    void (*half)(const HalfJob&, int64_t column);
+    void (*dots)(const FloatJob&, int64_t first_column, int64_t end);
+    void (*widen)(const void* halves, Dtype, int64_t count, float* to);
+    void (*gate)(Activation, const float* gates, const float* ups, int64_t count, float* to);
+    void (*add_share)(const float* from, float share, int64_t count, float* to);
+    void (*normalise)(const Norm&, const float* x, int64_t count, float* to);
+    void (*rotate)(const RotateJob&, int64_t sequence, int64_t token);
+    // `scratch` holds kQueryRows * (2 * width + kKeyRun) floats.
+    void (*attend)(const AttendJob&, int64_t sequence, int64_t shared, int64_t first_row, int64_t rows, float* scratch);
     void (*round_group)(const RoundJob&, int64_t group);
     void (*solve_strip)(const SolveJob&, int64_t strip);
 };
 
-extern const Kernel portable, avx2, avx512;
-extern const Product avx512bf16_fp8;
-
-void run(const Product& product, Job job, int threads);
-void run(const Kernel& kernel, const HalfJob& job, int threads);
-void run(const Kernel& kernel, const RoundJob& job, int threads);
-void run(const Kernel& kernel, const SolveJob& job, int threads);
+extern const Kernel portable, avx2, avx512bw, neon;
+// These improve on some products of the kernel for their width.
+extern const Product avxvnni_w8a8, avxvnni_w8a16, avx512vnni_w8a8, avx512vnni_w8a16, avx512bf16_fp8;
 
 }  // namespace octavo

@@ -3,16 +3,10 @@
 
 #include <math.h>
 
-#include "half.h"
+#include "activations.h"
 
 namespace octavo {
 namespace {
-
-template <Dtype kDtype>
-inline float weight_at(const void* weights, int64_t i) {
-    if (kDtype == Dtype::kFloat32) return static_cast<const float*>(weights)[i];
-    return widen<kDtype == Dtype::kBfloat16>(static_cast<const uint16_t*>(weights)[i]);
-}
 
 // The least number of `dtype` that is no smaller than `exact`. Rounded up, a scale clips nothing and is never zero.
 inline float storable(float exact, Dtype dtype) {
@@ -52,7 +46,7 @@ float search_scale(const RoundJob& job, int64_t first, float widest) {
         const float factor = kFp8 ? 1 + float(candidate) / kCandidates : 1 - candidate / 256.f;
         const float scale = storable(widest * factor, job.scale_dtype);
         const auto square = [&](int64_t i) {
-            const float x = weight_at<kDtype>(job.weights, first + i) / scale, miss = x - on_grid<kFp8>(x);
+            const float x = float_at<kDtype>(job.weights, first + i) / scale, miss = x - on_grid<kFp8>(x);
             return miss * miss;
         };
         float sums[kWidth] = {}, error = 0;
@@ -74,7 +68,7 @@ void round_group_of(const RoundJob& job, int64_t group) {
     const void* weights = job.weights;
     int32_t top = 0;
     for (int64_t i = first; i < first + size; ++i) {
-        const int32_t magnitude = bits_as<int32_t>(weight_at<kDtype>(weights, i)) & 0x7fffffff;
+        const int32_t magnitude = bits_as<int32_t>(float_at<kDtype>(weights, i)) & 0x7fffffff;
         top = magnitude > top ? magnitude : top;
     }
     // Zeros get a scale that float16 holds too, should an engine cast it.
@@ -85,10 +79,10 @@ void round_group_of(const RoundJob& job, int64_t group) {
     job.scales[group] = scale;
     int8_t* __restrict codes = job.codes;
     if (job.fp8)
-        for (int64_t i = first; i < first + size; ++i) codes[i] = float8_code(weight_at<kDtype>(weights, i) / scale);
+        for (int64_t i = first; i < first + size; ++i) codes[i] = float8_code(float_at<kDtype>(weights, i) / scale);
     else
         for (int64_t i = first; i < first + size; ++i)
-            codes[i] = Int8::round(clip(weight_at<kDtype>(weights, i) / scale, Int8::kLimit));
+            codes[i] = Int8::round(clip(float_at<kDtype>(weights, i) / scale, Int8::kLimit));
 }
 
 void round_group(const RoundJob& job, int64_t group) {

@@ -16,25 +16,10 @@
 namespace octavo {
 namespace {
 
-template <class T, int N>
-struct VectorOf {
-    typedef T type __attribute__((vector_size(N * sizeof(T))));
-};
-template <class T, int N>
-using Vector = typename VectorOf<T, N>::type;
-
-template <class V>
-inline V load(const void* from) {
-    V vector;
-    std::memcpy(&vector, from, sizeof vector);
-    return vector;
-}
-
 template <class P>
 struct Shape {
-    static constexpr int kLanes = sizeof(typename P::Sum) / 4, kDepth = 4 / sizeof(typename P::Value);
+    static constexpr int kDepth = 4 / sizeof(typename P::Value);
     static constexpr int kPanel = kLanes * P::kVectors, kStepBytes = kPanel * kDepth;
-    using Words = Vector<int32_t, kLanes>;
     // Doubles hold integer sums exactly up to 2^53, so W8A8 is exact at any width.
     using Total = std::conditional_t<P::Rounding::kExact, double, float>;
 };
@@ -43,12 +28,12 @@ struct Shape {
 template <class P>
 struct Tile {
     const uint8_t* codes;
-    typename Shape<P>::Words* decoded;
+    Ints* decoded;
     const uint32_t* words;
     const float *row_scales, *scales;
     typename Shape<P>::Total* totals;
     int64_t steps;
-    uintptr_t ahead;  // codes to prefetch; an integer, because it runs past the end of the weight
+    uintptr_t ahead;  // codes to prefetch
     int64_t ahead_stride;
 };
 
@@ -63,68 +48,74 @@ void multiply_tile(const Tile<P>& tile, int rows) {
     const Tile<P> t = tile;  // a copy that no store below can alias, so it stays in registers
     typename P::Sum sums[kRows][P::kVectors] = {};
     for (int64_t step = 0; step < t.steps; ++step) {
-        __builtin_prefetch(reinterpret_cast<const void*>(t.ahead + step * t.ahead_stride), 0, 2);
-        typename S::Words w[P::kVectors];
+        prefetch(t.ahead + step * t.ahead_stride);
+        Ints w[P::kVectors];
 #pragma GCC unroll 8
         for (int v = 0; v < P::kVectors; ++v) {
             auto& kept = t.decoded[step * P::kVectors + v];
-            const uint8_t* codes = t.codes + step * S::kStepBytes + v * S::kLanes * S::kDepth;
+            const uint8_t* codes = t.codes + step * S::kStepBytes + v * kLanes * S::kDepth;
             w[v] = kWeights == Weights::kKept ? kept : P::decode(codes);
             if (kWeights == Weights::kDecodeAndKeep) kept = w[v];
         }
 #pragma GCC unroll 8
         for (int r = 0; r < kRows; ++r) {
-            const auto a = typename S::Words{} + load<int32_t>(t.words + r * t.steps + step);
+            const auto a = Ints{} + load<int32_t>(t.words + r * t.steps + step);
 #pragma GCC unroll 8
             for (int v = 0; v < P::kVectors; ++v) sums[r][v] = P::dot(sums[r][v], w[v], a);
         }
     }
 
-    using Totals = Vector<typename S::Total, S::kLanes>;
+    using Totals = Vector<typename S::Total, kLanes>;
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r)
 #pragma GCC unroll 8
         for (int v = 0; v < P::kVectors; ++v) {
             Totals part = __builtin_convertvector(sums[r][v], Totals);
-            if constexpr (!P::Rounding::kExact) part *= t.row_scales[r] * load<Totals>(t.scales + v * S::kLanes);
-            auto* totals = t.totals + r * S::kPanel + v * S::kLanes;
-            part += load<Totals>(totals);
-            std::memcpy(totals, &part, sizeof part);
+            if constexpr (!P::Rounding::kExact) part *= t.row_scales[r] * load<Totals>(t.scales + v * kLanes);
+            auto* totals = t.totals + r * S::kPanel + v * kLanes;
+            store(totals, part + load<Totals>(totals));
         }
 }
 
 template <class P>
-void write_panel(const Job& job, int64_t panel, const typename Shape<P>::Total* totals) {
+void write_row(const Job& job, int64_t panel, int64_t row, const typename Shape<P>::Total* totals) {
     constexpr int kPanel = Shape<P>::kPanel;
     const int64_t first = panel * kPanel, columns = least(kPanel, job.n - first);
-    for (int64_t row = 0; row < job.rows; ++row, totals += kPanel) {
-        const double offset = double(P::kOffset * job.row_sums[row]);
-        if (job.sums) {
-            for (int64_t c = 0; c < columns; ++c) job.sums[row * job.n + first + c] = int64_t(totals[c] - offset);
-            continue;
-        }
-        float* __restrict out = job.out + row * job.n + first;
-        for (int64_t c = 0; c < columns; ++c)
-            if constexpr (P::Rounding::kExact)
-                out[c] = float(totals[c] - offset) * (job.row_scales[row] * job.scales[first + c]);
-            else
-                out[c] = totals[c] * (1 / P::kGain);
-        if (job.bias)
-            for (int64_t c = 0; c < columns; ++c) out[c] += job.bias[first + c];
+    const int64_t at = job.out_start + row * job.out_stride + first;
+    const double offset = double(P::kOffset * job.row_sums[row]);
+    if (job.output == Output::kSums) {
+        for (int64_t c = 0; c < columns; ++c) static_cast<int64_t*>(job.out)[at + c] = int64_t(totals[c] - offset);
+        return;
+    }
+    float values[kPanel];
+    for (int c = 0; c < kPanel; ++c)
+        if constexpr (P::Rounding::kExact)
+            values[c] = float(totals[c] - offset) * (job.row_scales[row] * job.scales[first + c]);
+        else
+            values[c] = totals[c] * (1 / P::kGain);
+    if (job.bias)
+        for (int64_t c = 0; c < columns; ++c) values[c] += job.bias[first + c];
+    if (job.output == Output::kBfloat16) {
+        uint16_t* __restrict out = static_cast<uint16_t*>(job.out) + at;
+        for (int64_t c = 0; c < columns; ++c) out[c] = to_bfloat16(values[c]);
+    } else if (columns == kPanel) {
+        std::memcpy(static_cast<float*>(job.out) + at, values, sizeof values);
+    } else {
+        std::memcpy(static_cast<float*>(job.out) + at, values, columns * 4);
     }
 }
 
 template <class P>
-void multiply(const Job& job, int64_t panel, void* scratch) {
+void multiply(const Job& job, int64_t panel, int64_t first, int64_t count, void* scratch) {
     using S = Shape<P>;
     auto* totals = static_cast<typename S::Total*>(scratch);
-    std::memset(totals, 0, job.rows * S::kPanel * sizeof *totals);
+    std::memset(totals, 0, count * S::kPanel * sizeof *totals);
     const int64_t segments = job.groups * job.parts, bytes = job.steps * S::kStepBytes;
-    const int tiles = int((job.rows + P::kRows - 1) / P::kRows);
+    const int tiles = int((count + P::kRows - 1) / P::kRows);
 
     Tile<P> tile;
     tile.steps = job.steps;
-    tile.decoded = reinterpret_cast<typename S::Words*>(static_cast<double*>(scratch) + kBatchRows * S::kPanel);
+    tile.decoded = reinterpret_cast<Ints*>(static_cast<double*>(scratch) + kBatchRows * S::kPanel);
     // The tiles of a segment share the prefetching of the next, so that memory stays busy while they compute.
     tile.ahead_stride = (S::kStepBytes + tiles - 1) / tiles;
     for (int64_t segment = 0; segment < segments; ++segment) {
@@ -132,9 +123,9 @@ void multiply(const Job& job, int64_t panel, void* scratch) {
         tile.scales = job.scales + (panel * job.groups + segment / job.parts) * S::kPanel;
         tile.ahead = reinterpret_cast<uintptr_t>(tile.codes) + bytes;
         for (int i = 0, row = 0; i < tiles; ++i) {
-            const int rows = (int(job.rows) - row) / (tiles - i);
-            tile.words = job.words + (segment * job.rows + row) * job.steps;
-            tile.row_scales = job.row_scales + segment * job.rows + row;
+            const int rows = (int(count) - row) / (tiles - i);
+            tile.words = job.words + (segment * job.rows + first + row) * job.steps;
+            tile.row_scales = job.row_scales + segment * job.rows + first + row;
             tile.totals = totals + row * S::kPanel;
             if (tiles == 1)
                 multiply_tile<P, Weights::kDecode>(tile, rows);
@@ -146,16 +137,32 @@ void multiply(const Job& job, int64_t panel, void* scratch) {
             row += rows;
         }
     }
-    write_panel<P>(job, panel, totals);
+    for (int64_t row = 0; row < count; ++row) write_row<P>(job, panel, first + row, totals + row * S::kPanel);
 }
 
 // What most products share.
 struct Plain {
+    static constexpr int kRows = 6, kVectors = kRegisters / 8;
     static constexpr int kOffset = 0;
     static constexpr float kGain = 1;
     // The longest that W8A16 allows: 512 * 128 * 32767 < 2^31.
     static constexpr int kSpan = 512;
 };
+
+template <class R>
+struct InFloats : Plain {
+    using Rounding = R;
+    using Value = float;
+    using Sum = Floats;
+    static Sum dot(Sum sum, Ints w, Ints a) { return sum + Floats(w) * Floats(a); }
+};
+
+// An E4M3 code, sign-extended and moved into a float16's fields, is its value over 256, subnormals included.
+constexpr float kHalfGain = 0x1p-8f;
+inline Ints through_half(Vector<uint16_t, kLanes> codes) {
+    const Vector<uint16_t, kLanes> halves = codes << 7 & 0xbfff;
+    return Ints(floats_at<Dtype::kFloat16>(&halves, 0));
+}
 
 template <class P>
 constexpr Product product() {

@@ -10,7 +10,7 @@ from test_walk import opened
 
 import octavo
 from octavo import Recipe
-from octavo.kernels import cpu
+from octavo.kernels import choice
 from octavo.methods import gptq, observe, rtn, smooth
 from octavo.models import families
 from octavo.models.walk import Walker, load_block
@@ -42,7 +42,7 @@ def textbook(weight, scales, scheme, hessian, tokens):
     return codes[:, order.argsort()].float()
 
 
-@pytest.mark.parametrize("kernel", cpu.available())
+@pytest.mark.parametrize("kernel", choice.available())
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_the_native_loop_gives_the_textbook_codes(kernel, scheme):
     weight, hessian, tokens = problem()
@@ -70,7 +70,7 @@ def test_stacking_and_splitting_change_nothing(monkeypatch):
     assert (stacked.round() == split.round()).all(1).float().mean() > 0.9
 
 
-@pytest.mark.parametrize("kernel", cpu.available())
+@pytest.mark.parametrize("kernel", choice.available())
 def test_hessians_follow_smoothing(original, monkeypatch, kernel):
     """One pass before smoothing gives what a pass after it would, with the tokens weighted as they were."""
     monkeypatch.setenv("OCTAVO_KERNEL", kernel)
@@ -122,7 +122,7 @@ def test_every_layer_of_every_family_gains(original, tmp_path, model_type):
     assert errors[1] < errors[0]
 
 
-@pytest.mark.parametrize("kernel", cpu.available())
+@pytest.mark.parametrize("kernel", choice.available())
 @given(scheme=st.sampled_from(SCHEMES), dtype=st.sampled_from([torch.bfloat16, torch.float16]), seed=st.integers(0, 99))
 def test_the_search_for_scales_never_loses(kernel, scheme, dtype, seed):
     weight = torch.randn(8, 1000, generator=torch.Generator().manual_seed(seed)).to(dtype)

@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from octavo import OctavoError
-from octavo.kernels import cpu, reference
+from octavo.kernels import choice, cpu, floats, packing, reference
 from octavo.methods import rtn
 from octavo.scheme import Scheme
 from octavo.weight import QuantizedWeight
 
 W8A8, W8A16, FP8 = Scheme("w8a8"), Scheme("w8a16"), Scheme("fp8")
-every_kernel = pytest.mark.parametrize("kernel", cpu.available())
+every_kernel = pytest.mark.parametrize("kernel", choice.available())
 every_scheme = pytest.mark.parametrize("scheme", [W8A8, W8A16, FP8], ids=str)
 
 
@@ -27,7 +27,7 @@ def random_case(rows, k, n, scheme, seed=0):
 
 def assert_matches_reference(x, weight, kernel):
     bias = torch.randn(len(weight.codes))
-    actual = cpu.linear(x, cpu.pack(weight, kernel), bias)
+    actual = cpu.linear(x, packing.pack(weight, kernel, bias))
     # Float32 sums, and for W8A16 half a 16-bit step of the largest activation.
     sizes = x.abs().amax(1, keepdim=True) * weight.dequantize().abs().sum(1)
     allowed = sizes * (2e-5 if weight.scheme.name == "w8a16" else 1e-6) + 1e-6
@@ -40,7 +40,7 @@ def test_w8a8_sums_equal_int64(kernel, rows, k, n, seed):
     torch.manual_seed(seed)
     x, codes = torch.randn(rows, k), torch.randint(-128, 128, (n, k), dtype=torch.int8)
     expected = reference.round_activations(x, W8A8)[0].long() @ codes.long().T
-    assert torch.equal(cpu.integer_sums(x, cpu.pack(unscaled(codes, W8A8), kernel)), expected)
+    assert torch.equal(cpu.Linear(packing.pack(unscaled(codes, W8A8), kernel)).integer_sums(x), expected)
 
 
 @every_kernel
@@ -48,14 +48,14 @@ def test_w8a8_sums_equal_int64(kernel, rows, k, n, seed):
 def test_w8a8_sums_are_exact_at_the_extremes(kernel, k):
     signs = torch.stack([torch.ones(k), -torch.ones(k), torch.arange(k) % 2 * 2 - 1, torch.arange(k) // 2 % 2 * 2 - 1])
     codes = torch.where(signs > 0, 127, -128)
-    packed = cpu.pack(unscaled(codes.to(torch.int8), W8A8), kernel)
+    packed = packing.pack(unscaled(codes.to(torch.int8), W8A8), kernel)
     for rows in signs, signs.repeat(4, 1):
-        assert torch.equal(cpu.integer_sums(rows * 127.5, packed), torch.where(rows > 0, 127, -128) @ codes.T)
+        assert torch.equal(cpu.Linear(packed).integer_sums(rows * 127.5), torch.where(rows > 0, 127, -128) @ codes.T)
 
 
 @every_kernel
 def test_w8a16_does_not_overflow_at_the_extremes(kernel):
-    packed = cpu.pack(unscaled(torch.full((3, 8192), -128, dtype=torch.int8), W8A16), kernel)
+    packed = packing.pack(unscaled(torch.full((3, 8192), -128, dtype=torch.int8), W8A16), kernel)
     torch.testing.assert_close(cpu.linear(-torch.ones(2, 8192), packed), torch.full((2, 3), 128.0 * 8192))
 
 
@@ -78,7 +78,7 @@ def test_any_width(kernel, scheme, rows, k, n):
 def test_any_group_size(kernel, rows, size, groups):
     x, weight = random_case(rows, size * groups, 37, Scheme("w8a16", size))
     assert_matches_reference(x, weight, kernel)
-    assert torch.equal(cpu.unpack(cpu.pack(weight, kernel)).dequantize(), weight.dequantize())
+    assert torch.equal(packing.unpack(packing.pack(weight, kernel)).dequantize(), weight.dequantize())
 
 
 @every_kernel
@@ -86,7 +86,7 @@ def test_every_fp8_code_decodes_as_torch_does(kernel):
     codes = torch.tensor([code for code in range(256) if code & 0x7F != 0x7F], dtype=torch.uint8)
     weight = unscaled(codes.view(torch.float8_e4m3fn)[:, None], FP8)
     assert torch.equal(
-        cpu.linear(torch.tensor([[448.0]]), cpu.pack(weight, kernel))[0], 448 * weight.codes.float()[:, 0]
+        cpu.linear(torch.tensor([[448.0]]), packing.pack(weight, kernel))[0], 448 * weight.codes.float()[:, 0]
     )
 
 
@@ -96,7 +96,7 @@ def test_fp8_activations_round_as_torch_does(kernel):
     ties = (values[1:] + values[:-1]) / 2
     x = torch.cat([values, ties, -ties, ties * 1.001, ties * 0.999])[None]
     identity = unscaled(torch.eye(x.shape[1]).to(torch.float8_e4m3fn), FP8)
-    assert torch.equal(cpu.linear(x, cpu.pack(identity, kernel)), x.to(torch.float8_e4m3fn).float())
+    assert torch.equal(cpu.linear(x, packing.pack(identity, kernel)), x.to(torch.float8_e4m3fn).float())
 
 
 @every_kernel
@@ -104,7 +104,7 @@ def test_fp8_activations_round_as_torch_does(kernel):
 def test_zeros_stay_zero_and_nan_is_not_hidden(kernel, scheme):
     x, weight = random_case(4, 700, 9, scheme)
     x[0], x[1, 650], x[2, 3] = 0, torch.nan, torch.inf
-    result = cpu.linear(x, cpu.pack(weight, kernel))
+    result = cpu.linear(x, packing.pack(weight, kernel))
     assert (result[0] == 0).all()
     assert not result[1:3].isfinite().any()
     assert result[3].isfinite().all()
@@ -116,13 +116,13 @@ def test_zeros_stay_zero_and_nan_is_not_hidden(kernel, scheme):
 def test_float_head(kernel, dtype, rows):
     torch.manual_seed(0)
     x, weight = torch.randn(rows, 203), (torch.randn(77, 203) * torch.logspace(-6, 1, 77)[:, None]).to(dtype)
-    difference = cpu.float_linear(x, weight, kernel) - x.double() @ weight.double().T
+    difference = floats.linear(kernel, x, weight) - x.double() @ weight.double().T
     assert (difference.abs() <= 1e-6 * x.abs() @ weight.float().abs().T).all()
 
 
 def test_inputs_of_any_shape_layout_and_dtype():
     x, weight = random_case(6, 40, 9, W8A8)
-    packed = cpu.pack(weight)
+    packed = packing.pack(weight)
     expected = cpu.linear(x, packed)
     assert torch.equal(cpu.linear(x.T.contiguous().T.requires_grad_(), packed), expected)
     assert torch.equal(cpu.linear(x.view(2, 3, 40), packed), expected.view(2, 3, 9))
@@ -135,7 +135,7 @@ def test_inputs_of_any_shape_layout_and_dtype():
 @every_scheme
 def test_threads_do_not_change_the_result(scheme):
     x, weight = random_case(300, 600, 500, scheme)
-    packed, before = cpu.pack(weight), torch.get_num_threads()
+    packed, before = packing.pack(weight), torch.get_num_threads()
     try:
         results = []
         for count in 1, 3:
@@ -150,7 +150,7 @@ def test_threads_do_not_change_the_result(scheme):
 
 def test_the_override(monkeypatch):
     monkeypatch.setenv("OCTAVO_KERNEL", "portable")
-    assert cpu.pack(random_case(1, 4, 4, W8A8)[1]).kernel == "portable"
+    assert packing.pack(random_case(1, 4, 4, W8A8)[1]).kernel == "portable"
     monkeypatch.setenv("OCTAVO_KERNEL", "mmx")
     with pytest.raises(OctavoError, match=r"cannot run.*portable"):
-        cpu.chosen()
+        choice.chosen()

@@ -5,13 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import octavo
-from octavo.kernels import cpu
+from octavo.kernels import choice
 from octavo.methods import rtn
 from octavo.models import families
 from octavo.scheme import Scheme
 
 
-@pytest.mark.parametrize("kernel", cpu.available())
+@pytest.mark.parametrize("kernel", choice.available())
 @given(
     scheme=st.sampled_from([Scheme("w8a8"), Scheme("w8a16", 8), Scheme("fp8")]),
     dtype=st.sampled_from([torch.bfloat16, torch.float16, torch.float32]),

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer, LlamaForCausalLM
 
 import octavo
 from octavo import OctavoError
-from octavo.kernels import cpu
+from octavo.kernels import choice
 
 
 @pytest.fixture
@@ -48,9 +48,9 @@ def test_run_uses_the_chat_template_and_names_the_kernel(cli, quantized):
 
     result = cli("run", quantized(), "Hi", "--max-tokens", 9)
     assert (result.exit_code, result.stdout) == (0, expected + "\n")
-    assert f"Kernel: {cpu.chosen()}" in result.stderr
+    assert f"Kernel: {choice.chosen()}" in result.stderr
     reply = json.loads(cli("run", quantized(), "Hi", "--max-tokens", 9, "--json").stdout)
-    assert (reply["text"], reply["prompt_tokens"], reply["kernel"]) == (expected, ids.shape[1], cpu.chosen())
+    assert (reply["text"], reply["prompt_tokens"], reply["kernel"]) == (expected, ids.shape[1], choice.chosen())
 
 
 def test_run_without_a_template_and_beyond_the_context(cli, checkpoint):

@@ -10,7 +10,7 @@ import torch
 
 import octavo
 from octavo import OctavoError, Recipe
-from octavo.kernels import cpu, reference
+from octavo.kernels import choice, cpu, packing, reference
 from octavo.methods import rtn
 from octavo.runtime.modules import QuantizedLinear
 from octavo.scheme import Scheme
@@ -77,7 +77,7 @@ def test_what_a_model_cannot_have_is_refused(original, out, model_type, choices,
         octavo.quantize(original(model_type), out, Recipe(**choices))
 
 
-@pytest.mark.parametrize("kernel", cpu.available())
+@pytest.mark.parametrize("kernel", choice.available())
 @pytest.mark.parametrize("name", ["w8a8", "fp8"])
 def test_static_kernels_clip_as_the_reference_does(kernel, name):
     torch.manual_seed(0)
@@ -85,9 +85,9 @@ def test_static_kernels_clip_as_the_reference_does(kernel, name):
     x[0] *= 1e9
     scale = torch.tensor([2 / 448 if name == "fp8" else 2 / 127])
     weight = QuantizedWeight(rounded.codes, rounded.scales, Scheme(name, static=True), scale)
-    assert tiny.error(cpu.linear(x, cpu.pack(weight, kernel)), reference.linear(x, weight).float()) < 1e-5
+    assert tiny.error(cpu.linear(x, packing.pack(weight, kernel)), reference.linear(x, weight).float()) < 1e-5
     x[1, 5] = torch.nan
-    assert cpu.linear(x, cpu.pack(weight, kernel))[1].isnan().all()
+    assert cpu.linear(x, packing.pack(weight, kernel))[1].isnan().all()
 
 
 @pytest.mark.parametrize("scheme", ["w8a8", "fp8"])

@@ -1,33 +1,50 @@
+from typing import Any
+
 from torch import Tensor
 
-THREADED: bool
+# A DLPack capsule, which is used up by one call.
+_Array = Any
+_Norm = tuple[_Array, float, float]
+
 SOLVE_COLUMNS: int
 
+class Linear:
+    def __init__(self, parts: list[tuple[str, str, _Array, _Array, _Array | None, float, int, int]], /) -> None: ...
+    def run(self, x: _Array, out: _Array, threads: int) -> None: ...
+
+class Mlps:
+    def __init__(self, pairs: list[tuple[Linear, Linear]], activation: int, /) -> None: ...
+    def run(self, x: _Array, out: _Array, threads: int) -> None: ...
+    def route(self, x: _Array, choices: _Array, shares: _Array, out: _Array, threads: int) -> None: ...
+
 def kernels() -> list[str]: ...
+def limit_threads(most: int, /) -> None: ...
+def usable_threads(wanted: int, /) -> int: ...
 def layout(kernel: str, scheme: str) -> tuple[int, int, int]: ...
-def linear(
+def float_linear(kernel: str, x: _Array, weight: _Array, out: _Array, threads: int) -> None: ...
+def norm(kernel: str, x: _Array, norm: _Norm, out: _Array, threads: int) -> None: ...
+def rotate(
     kernel: str,
-    scheme: str,
-    x: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    bias: Tensor | None,
-    input_scale: float,
-    out: Tensor,
+    projected: _Array,
+    query_norm: _Norm | None,
+    key_norm: _Norm | None,
+    cos: _Array,
+    sin: _Array,
+    keys: _Array,
+    values: _Array,
     threads: int,
 ) -> None: ...
-def sums(
+def attend(
     kernel: str,
-    scheme: str,
-    x: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    bias: None,
-    input_scale: float,
-    out: Tensor,
+    projected: _Array,
+    keys: _Array,
+    values: _Array,
+    mask: _Array | None,
+    causal: bool,
+    scale: float,
+    out: _Array,
     threads: int,
 ) -> None: ...
-def half_linear(kernel: str, x: Tensor, weight: Tensor, bfloat16: bool, out: Tensor, threads: int) -> None: ...
 def round_weight(
     kernel: str,
     weight: Tensor,

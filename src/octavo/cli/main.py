@@ -13,6 +13,7 @@ from typer import Argument, Option
 from typer.core import TyperGroup
 
 import octavo
+from octavo import cores
 from octavo.cli import deploying, measuring, printing
 from octavo.cli.options import GPU, Checkpoint, Json, flag
 from octavo.progress import log
@@ -186,4 +187,5 @@ def main() -> None:
     # are made and at exit, takes seconds.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
+    cores.hold_to_quota()
     app(prog_name="octavo")

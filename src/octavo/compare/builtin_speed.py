@@ -18,7 +18,7 @@ import torch
 from octavo import progress
 from octavo.deploy import hardware
 from octavo.errors import summary
-from octavo.kernels import cpu
+from octavo.kernels import choice
 from octavo.measurements import Measure, Series, Side, Speed, Workload
 from octavo.models.model import Model
 from octavo.progress import Step, counted, duration, log
@@ -52,7 +52,8 @@ class _Runs:
 def describe(work: Workload) -> dict[str, str]:
     batch, count = _batches(work)
     return {
-        "engine": f"Octavo {version('octavo')} ({cpu.chosen()} kernel) against transformers {version('transformers')}",
+        "engine": f"Octavo {version('octavo')} ({choice.chosen()} kernel) against transformers "
+        + version("transformers"),
         "hardware": f"{hardware.cpu_name()}, {torch.get_num_threads()} threads",
         "method": f"Throughput is {counted(count, 'run')} of {counted(batch, 'prompt')} at once, and latency is "
         f"{counted(work.repeats, 'run')}.",

@@ -17,7 +17,7 @@ from octavo.compare import pairing, recording
 from octavo.compare.pairing import Checkpoint, Pairing, PathLike
 from octavo.errors import OctavoError, explain, require_count
 from octavo.files import public_name
-from octavo.kernels import cpu
+from octavo.kernels import choice
 from octavo.measure import quality, search, verify
 from octavo.measurements import Measurements, Quality, Retrieval, Tasks
 from octavo.models import architecture, kinds
@@ -40,7 +40,7 @@ class _Setting:
     seq_len: int
 
     def common(self, checkpoint: Checkpoint, flags: list[str]) -> dict[str, Any]:
-        engine = f"Octavo {version('octavo')} ({cpu.chosen()} kernel)"
+        engine = f"Octavo {version('octavo')} ({choice.chosen()} kernel)"
         return {"base": self.pair.base, "flags": self.pair.base_flags(checkpoint) + flags, "engine": engine}
 
     def encoder(self) -> Any:

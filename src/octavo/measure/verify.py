@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from octavo.errors import OctavoError
-from octavo.kernels import cpu
+from octavo.kernels import choice
 from octavo.manifest import Verification
 from octavo.measure import divergence, retrieval
 from octavo.models import architecture, kinds
@@ -90,7 +90,7 @@ def verify_checkpoint(original: Model, quantized: Model, trial: Trial, step: Ste
         (Walker(original), visitor(original, "original", 1, samples, step)),
         (Walker(quantized), visitor(quantized, "result", QUANTIZED_COST, samples, step)),
     )
-    record = Verification(text=samples.sources[0], kernel=cpu.chosen(), limit=trial.max_kl)
+    record = Verification(text=samples.sources[0], kernel=choice.chosen(), limit=trial.max_kl)
     if trial.pooling:
         vectors = [retrieval.embeddings(walker, samples, visit, trial.pooling) for walker, visit in both]
         cosines = torch.cosine_similarity(vectors[0], vectors[1])

@@ -36,6 +36,8 @@ class Family:
     # Why the residual stream cannot be rotated, and why the value heads cannot.
     no_r1: str = ""
     no_r2: str = ""
+    # Attention is projections, perhaps norms of the heads, the rotary embedding, softmax and `o_proj`, and no more.
+    plain_attention: bool = True
 
 
 def _gated_mlp(name: str) -> Site:
@@ -123,10 +125,10 @@ FAMILIES = {
     "qwen2_moe": Family("Qwen2-MoE", _SPARSE),
     "qwen3_moe": Family("Qwen3-MoE", _SPARSE),
     "granitemoe": Family("GraniteMoE", _GRANITE_SPARSE),
-    "qwen3_5_text": Family("Qwen3.5", _HYBRID, no_r2=_OUTPUT_GATE),
-    "qwen3_5_moe_text": Family("Qwen3.5-MoE", _HYBRID, no_r2=_OUTPUT_GATE),
-    "bert": Family("BERT", _ENCODER, no_r1=_LATE_NORMS),
-    "xlm-roberta": Family("XLM-RoBERTa", _ENCODER, no_r1=_LATE_NORMS),
+    "qwen3_5_text": Family("Qwen3.5", _HYBRID, no_r2=_OUTPUT_GATE, plain_attention=False),
+    "qwen3_5_moe_text": Family("Qwen3.5-MoE", _HYBRID, no_r2=_OUTPUT_GATE, plain_attention=False),
+    "bert": Family("BERT", _ENCODER, no_r1=_LATE_NORMS, plain_attention=False),
+    "xlm-roberta": Family("XLM-RoBERTa", _ENCODER, no_r1=_LATE_NORMS, plain_attention=False),
 }
 
 # Siblings that vLLM joins into one layer, which then has one scheme. The names mean the same in every architecture.

@@ -5,12 +5,11 @@ Both only feed statistics, which the rounding here moves by far less than GPTQ's
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from octavo.kernels import cpu
+from octavo.kernels import choice, cpu, packing
 from octavo.methods import rtn
 from octavo.models import floats
 from octavo.scheme import Scheme
@@ -20,9 +19,7 @@ PANEL = 256
 
 
 def integers_are_quicker() -> bool:
-    # With AVX-512 but no VNNI, float32 has vectors twice as wide as our kernel's.
-    narrow = cpu.chosen() == "avx2" and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return cpu.chosen() != "portable" and not narrow and cpu.threads() == torch.get_num_threads()
+    return choice.chosen() != "portable" and (choice.threads() > 1 or torch.get_num_threads() == 1)
 
 
 @contextmanager
@@ -30,8 +27,8 @@ def integer_layers(block: nn.Module, names: Iterable[str]) -> Iterator[None]:
     """For a while, these layers run with their weights rounded to nearest and with 16-bit activations."""
     for name in names:
         layer = block.get_submodule(name)
-        packed = cpu.pack(rtn.quantize(layer.get_parameter("weight"), Scheme("w8a16"), torch.float32))
-        layer.forward = partial(cpu.linear, packed=packed, bias=layer.bias)  # type: ignore[arg-type]
+        weight = rtn.quantize(layer.get_parameter("weight"), Scheme("w8a16"), torch.float32)
+        layer.forward = cpu.Linear(packing.pack(weight, bias=layer.bias))  # type: ignore[arg-type]
     yield
     floats.accelerate(block)
 
@@ -42,7 +39,7 @@ def add_gram(hessian: Tensor, rows: Tensor) -> None:
     for start in range(0, len(channels), PANEL):
         above, panel = channels[: start + PANEL], channels[start : start + PANEL]
         if integers:
-            product = cpu.linear(above, cpu.pack(rtn.quantize(panel, Scheme("w8a8"), torch.float32)))
+            product = cpu.linear(above, packing.pack(rtn.quantize(panel, Scheme("w8a8"), torch.float32)))
         else:
             product = floats.linear(above, panel)
         hessian[: start + PANEL, start : start + PANEL] += product

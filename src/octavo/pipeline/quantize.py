@@ -8,7 +8,7 @@ import torch
 
 from octavo import progress, recipe_file
 from octavo.errors import OctavoError, VerdictError, explain
-from octavo.kernels import cpu
+from octavo.kernels import choice
 from octavo.manifest import Budget, Manifest, Verification
 from octavo.measure import errors, verify
 from octavo.models.model import open_model
@@ -61,7 +61,7 @@ def _quantize(
     overwrite: bool,
     dry_run: bool,
 ) -> dict[str, Any]:
-    cpu.chosen()
+    choice.chosen()
     clock = Clock()
     with clock("prepare"):
         texts = [path for text in sources.mix(recipe) for path in text.files] if recipe.calib else []

@@ -18,10 +18,10 @@ def register() -> None:
     try:
         if not plugin_fits(parse_version(vllm.__version__)):
             raise OctavoError(f"they fit vLLM {TESTED}, and this is {vllm.__version__}")
-        from octavo.kernels import cpu
+        from octavo.kernels import choice
         from octavo.plugin import configs
 
-        cpu.chosen()
+        choice.chosen()
     except (OctavoError, ImportError, AttributeError) as error:
         log.warning("Octavo's kernels are off: %s.", summary(error))
         return

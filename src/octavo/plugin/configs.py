@@ -13,7 +13,7 @@ from vllm.model_executor.layers.quantization.inc import INCConfig
 from vllm.model_executor.layers.quantization.utils.gptq_utils import get_linear_quant_method
 from vllm.platforms import PlatformEnum
 
-from octavo.kernels import cpu
+from octavo.kernels import choice
 from octavo.plugin import experts, linear
 
 
@@ -32,7 +32,7 @@ class CompressedTensors(CompressedTensorsConfig):
         if type(found) is schemes.CompressedTensorsW8A8Fp8 and found.weight_block_size is None:
             return linear.OctavoFP8(found.weight_quant, found.is_static_input_scheme)
         # oneDNN has AMX and Arm's instructions, which our kernels lack.
-        quicker = cpu.chosen() != "portable" and not torch.cpu._is_amx_tile_supported()
+        quicker = choice.chosen() != "portable" and not torch.cpu._is_amx_tile_supported()
         if type(found) is schemes.CompressedTensorsW8A8Int8 and found.input_symmetric and quicker:
             return linear.OctavoW8A8(found.strategy, found.is_static_input_scheme, True)
         return found

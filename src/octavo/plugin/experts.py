@@ -13,7 +13,7 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
     compressed_tensors_moe_wna16,
 )
 
-from octavo.kernels.cpu import Packed
+from octavo.kernels import cpu
 from octavo.plugin import operators
 from octavo.plugin.linear import release
 
@@ -21,7 +21,7 @@ from octavo.plugin.linear import release
 def are_plain(layer: Any) -> bool:
     """Whether they are gated MLPs with no bias, clamp or other twist."""
     twisted = layer.moe_config.has_bias or layer.swiglu_limit is not None or layer.apply_router_weight_on_input
-    return not twisted and layer.activation.value in operators.ACTIVATIONS
+    return not twisted and layer.activation.value in cpu.ACTIVATIONS
 
 
 class _Experts:
@@ -36,7 +36,7 @@ class _Experts:
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
 
-    def pack(self, codes: Tensor, scales: Tensor) -> Packed:
+    def pack(self, codes: Tensor, scales: Tensor) -> cpu.Linear:
         return operators.pack(codes, scales, "w8a8" if codes.dtype == torch.int8 else "fp8")
 
     def process_weights_after_loading(self, layer: Any) -> None:
@@ -45,12 +45,11 @@ class _Experts:
             codes, scales = (getattr(layer, f"{side}_{name}").data for name in (self.codes, self.scales))
             sides.append(list(map(self.pack, codes, scales)))
             release(layer, f"{side}_{self.codes}")
-        self.number = len(operators.LAYERS)
-        operators.LAYERS.append(list(zip(*sides, strict=True)))
+        self.number = operators.keep(cpu.Mlps(list(zip(*sides, strict=True)), layer.activation.value))
 
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: Any) -> Tensor:
         choices = topk_ids if layer.expert_map is None else layer.expert_map[topk_ids]
-        return operators.experts(x, topk_weights, choices, self.number, layer.activation.value)
+        return operators.experts(x, choices, topk_weights, self.number)
 
 
 class OctavoW8A8Experts(_Experts, compressed_tensors_moe_w8a8_int8.CompressedTensorsW8A8Int8MoEMethod):
@@ -64,12 +63,12 @@ class OctavoFP8Experts(_Experts, compressed_tensors_moe_w8a8_fp8.CompressedTenso
 class OctavoW8A16Experts(_Experts, compressed_tensors_moe_wna16.CompressedTensorsWNA16MoEMethod):
     codes, symmetric, packed_factor = "weight_packed", True, Fraction(4)
 
-    def pack(self, codes: Tensor, scales: Tensor) -> Packed:
+    def pack(self, codes: Tensor, scales: Tensor) -> cpu.Linear:
         return operators.pack(operators.from_words(codes, 4 * codes.shape[1]), scales, "w8a16")
 
 
 class OctavoGPTQExperts(_Experts, AutoGPTQMoEMethod):
     codes, scales, input_dtype = "qweight", "scales", None
 
-    def pack(self, codes: Tensor, scales: Tensor) -> Packed:
+    def pack(self, codes: Tensor, scales: Tensor) -> cpu.Linear:
         return operators.pack(operators.from_words(codes.T, 4 * len(codes)), scales.T, "w8a16")

@@ -40,11 +40,11 @@ class OctavoW8A16Kernel(MPLinearKernel):
         if self.w_q_name == "qweight":
             words, scales = words.T, scales.T
         codes = operators.from_words(words, self.config.partition_weight_shape[0])
-        self.packed = operators.pack(codes, scales, "w8a16")
+        self.number = operators.keep(operators.pack(codes, scales, "w8a16"))
         release(layer, self.w_q_name)
 
     def apply_weights(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return operators.linear(x, self.packed, bias)
+        return operators.linear(x, self.number, bias)
 
 
 class OctavoGPTQMethod(AutoGPTQLinearMethod):
@@ -62,11 +62,11 @@ class _RoundsActivations:
             scales = scales.repeat_interleave(torch.tensor(layer.logical_widths))[:, None]
         static = getattr(layer, "input_scale", None)
         name = "w8a8" if codes.dtype == torch.int8 else "fp8"
-        self.packed = operators.pack(codes, scales, name, None if static is None else static.data.max())
+        self.number = operators.keep(operators.pack(codes, scales, name, None if static is None else static.data.max()))
         release(layer, "weight")
 
     def apply_weights(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return operators.linear(x, self.packed, bias)
+        return operators.linear(x, self.number, bias)
 
 
 class OctavoW8A8(_RoundsActivations, CompressedTensorsW8A8Int8):

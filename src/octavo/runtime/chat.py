@@ -8,7 +8,7 @@ import torch
 from transformers import TextStreamer
 
 from octavo.errors import OctavoError
-from octavo.kernels import cpu
+from octavo.kernels import choice
 from octavo.models import architecture
 from octavo.models.source import locate
 from octavo.progress import log
@@ -34,7 +34,7 @@ def answer(checkpoint: str, prompt: str, max_tokens: int, emit: Callable[[str], 
         raise OctavoError(f"The prompt has {len(ids):,} tokens, and the model's context is {context:,}. Shorten it.")
 
     model = assemble(opened)
-    log.info("Kernel: %s, %d threads", cpu.chosen(), cpu.threads())
+    log.info("Kernel: %s, %d threads", choice.chosen(), choice.threads())
 
     class Streamer(TextStreamer):
         def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
@@ -54,6 +54,6 @@ def answer(checkpoint: str, prompt: str, max_tokens: int, emit: Callable[[str], 
         "prompt_tokens": len(ids),
         "tokens": len(output),
         "seconds": time.perf_counter() - started,
-        "kernel": cpu.chosen(),
-        "threads": cpu.threads(),
+        "kernel": choice.chosen(),
+        "threads": choice.threads(),
     }

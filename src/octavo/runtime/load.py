@@ -13,13 +13,14 @@ from octavo.deploy import hardware
 from octavo.errors import OctavoError, some
 from octavo.files import read_json, size_text
 from octavo.formats.checkpoint import cache_scales, open_weights
-from octavo.kernels import cpu
+from octavo.kernels import choice
 from octavo.models.fill import embed, fill
 from octavo.models.model import Model, Substitute, linear_shape
 from octavo.models.source import Source, locate
 from octavo.models.views import Quantized
 from octavo.progress import log
 from octavo.recipe import Kind
+from octavo.runtime.fused import fuse
 from octavo.runtime.modules import StoredLinear, linear_for, with_fp8_cache
 
 
@@ -38,7 +39,7 @@ def load(checkpoint: str | os.PathLike[str], device: str | torch.device = "auto"
 
 def open_checkpoint(source: Source, kind: Kind | None = None) -> Model:
     """The checkpoint, with its quantized layers on our kernels where they have the scheme."""
-    cpu.chosen()  # It can refuse, which it should do before any download.
+    choice.chosen()  # It can refuse, which it should do before any download.
     model, _ = open_weights(source, kind)
     substitutes: dict[str, Substitute] = {}
     lacking: dict[str, list[str]] = {}
@@ -56,6 +57,7 @@ def open_checkpoint(source: Source, kind: Kind | None = None) -> Model:
             some(names, 1),
         )
     substitutes |= {name: partial(with_fp8_cache, scales) for name, scales in cache_scales(model).items()}
+    substitutes |= dict.fromkeys(model.blocks, partial(fuse, model.family))
     return replace(model, substitutes=substitutes)
 
 

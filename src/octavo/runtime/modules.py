@@ -6,7 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from octavo.kernels import cpu
+from octavo.kernels import choice, cpu, floats, packing
 from octavo.models import cache
 from octavo.scheme import Scheme
 from octavo.weight import QuantizedWeight, limit, to_codes
@@ -21,18 +21,19 @@ class QuantizedLinear(nn.Module):
         super().__init__()
         self.out_features, self.in_features = weight.codes.shape
         # Not a buffer, so that casting the model leaves the scales in float32.
-        self.packed = cpu.pack(weight)
+        self.packed = packing.pack(weight, bias=bias)
+        self.product = cpu.Linear(self.packed)
         # The same memory again, for `get_memory_footprint`.
         self.register_buffer("codes", self.packed.codes)
         self.bias = bias
 
     def forward(self, x: Tensor) -> Tensor:
-        return cpu.linear(x, self.packed, self.bias)
+        return self.product(x)
 
     @property
     def weight(self) -> Tensor:
         """A float copy, for the few architectures that reach past `forward`."""
-        return cpu.unpack(self.packed).dequantize()
+        return packing.unpack(self.packed).dequantize()
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, scheme={self.packed.scheme}, kernel={self.packed.kernel}"
@@ -79,11 +80,11 @@ class StoredLinear(nn.Linear):
 
     def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None) -> None:
         super().__init__(weight.shape[1], weight.shape[0], bias=False, device="meta")
-        self.weight = weight
+        self.weight, self.kernel = weight, choice.chosen()
         self.register_parameter("bias", bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        logits = cpu.float_linear(x, self.weight)
+        logits = floats.linear(self.kernel, x, self.weight)
         return logits if self.bias is None else logits + self.bias
 
 

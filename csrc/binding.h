@@ -1,0 +1,51 @@
+// What the Python bindings share. They check every shape before a kernel sees a pointer.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <stdexcept>
+
+#include "driver.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace octavo {
+
+template <class T, size_t N>
+using Array = nb::ndarray<T, nb::ndim<N>, nb::c_contig, nb::device::cpu>;
+// Any number of dimensions, of which the last is a row.
+template <class... T>
+using Rows = nb::ndarray<T..., nb::c_contig, nb::device::cpu>;
+
+inline void require(bool condition, const char* message) {
+    if (!condition) throw std::invalid_argument(message);
+}
+
+template <class A>
+int64_t count_rows(const A& array, int64_t width) {
+    const int64_t found = array.ndim() ? array.shape(array.ndim() - 1) : 0;
+    if (found != width || !width)
+        throw std::invalid_argument("the array is " + std::to_string(found) + " wide, and the layer takes " + std::to_string(width));
+    return array.size() / width;
+}
+
+inline Dtype dtype_of(nb::dlpack::dtype dtype) {
+    if (dtype == nb::dtype<float>()) return Dtype::kFloat32;
+    const bool bfloat = dtype.code == uint8_t(nb::dlpack::dtype_code::Bfloat);
+    require(dtype.bits == 16 && (bfloat || dtype.code == uint8_t(nb::dlpack::dtype_code::Float)), "unknown dtype");
+    return bfloat ? Dtype::kBfloat16 : Dtype::kFloat16;
+}
+
+const Kernel& find_kernel(const std::string& name);
+
+void define_layers(nb::module_&);
+void define_floats(nb::module_&);
+
+}  // namespace octavo

@@ -1,0 +1,45 @@
+// Choosing a kernel, and sharing its work among threads. Nothing here checks a shape.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernel.h"
+
+namespace octavo {
+
+// What this CPU can run, fastest first.
+std::vector<std::pair<std::string, Kernel>> detect();
+
+// Weights that read the same input, and whose outputs lie side by side.
+using Layer = std::vector<Weight>;
+
+struct Input {
+    const void* data;
+    Dtype dtype;
+    int64_t rows;
+};
+
+// down(activation(gate) * up), where `first` gives the gate's columns and then up's.
+struct Mlp {
+    Layer first, down;
+};
+
+// Each row goes through `each` of the experts. A negative choice is none.
+struct Routing {
+    const int64_t* choices;
+    const float* shares;
+    int64_t each;
+};
+
+void run_linear(const Kernel&, const Layer&, Input x, void* out, Output, int threads);
+void run_mlp(const Kernel&, const Mlp&, Activation, Input x, void* out, Output, int threads);
+void run_experts(const Kernel&, const std::vector<Mlp>&, Activation, Input x, Routing, float* out, int threads);
+void run_norm(const Kernel&, const Norm&, const float* x, int64_t rows, int64_t width, float* out, int threads);
+void run(const Kernel&, const FloatJob&, int threads);
+void run(const Kernel&, const RotateJob&, int threads);
+void run(const Kernel&, const AttendJob&, int threads);
+void run(const Kernel&, const RoundJob&, int threads);
+void run(const Kernel&, const SolveJob&, int threads);
+
+}  // namespace octavo

@@ -1,0 +1,22 @@
+// Threads and their memory. OpenMP resolves to the runtime that torch loaded, so both use one pool.
+#pragma once
+
+#include <cstdint>
+
+namespace octavo {
+
+inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// At most `wanted`, and no more than the limit or the cores that the caller may run on.
+int usable_threads(int wanted);
+void limit_threads(int most);
+
+// Below `enough` work, waking other threads costs more than they save.
+inline int team(int wanted, int64_t work, int64_t enough = 1 << 16) { return work < enough ? 1 : usable_threads(wanted); }
+
+// Memory of the calling thread, aligned to 64 bytes and kept between calls: fresh pages would cost more than a small
+// product. It holds until that thread asks for the same kind again.
+enum class Buffer { kScratch, kRow, kRounded, kHidden, kResults, kCount };
+void* buffer(Buffer, int64_t bytes);
+
+}  // namespace octavo

@@ -1,0 +1,31 @@
+"""Which of the C++ kernels runs, and on how many threads."""
+
+import os
+
+# torch comes first, so that the native module binds to the OpenMP runtime that torch ships.
+import torch
+
+from octavo import _native, cores
+from octavo.errors import OctavoError
+
+if _QUOTA := cores.quota():
+    _native.limit_threads(_QUOTA)
+
+
+def available() -> list[str]:
+    """The kernels that this CPU can run, fastest first."""
+    return _native.kernels()
+
+
+def chosen() -> str:
+    name = os.environ.get("OCTAVO_KERNEL", "").strip().lower() or available()[0]
+    if name not in available():
+        raise OctavoError(
+            f"OCTAVO_KERNEL is {name!r}, which this CPU cannot run. Unset it, or use one of: {', '.join(available())}."
+        )
+    return name
+
+
+def threads() -> int:
+    """torch's number, held to the cores that this process may use."""
+    return _native.usable_threads(torch.get_num_threads())

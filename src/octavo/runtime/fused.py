@@ -1,0 +1,159 @@
+"""Quicker `forward`s for a block's norms, attention, MLP and experts.
+
+In decoding, the dozens of small torch operations around the products take as long as the products. Here each module is
+a few native calls. It keeps its class, children and parameters, and its own `forward` runs whenever ours could differ.
+"""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from octavo.kernels import choice, cpu, floats, onednn
+from octavo.models.experts import Experts
+from octavo.models.families import ATTENTION, Family
+from octavo.runtime import growth
+from octavo.runtime.modules import QuantizedLinear
+
+_ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh", "GELUActivation": "gelu"}
+# Arguments that reach attention and mean nothing to it.
+_IDLE = frozenset(
+    "position_ids use_cache return_dict output_attentions output_hidden_states output_router_logits".split()  # noqa: SIM905
+)
+
+
+def fuse(family: Family | None, block: nn.Module) -> nn.Module:
+    """In an unknown family a module may do anything, so only the experts, which are our own class, are touched."""
+    for name, module in block.named_modules():
+        quick: _Forward | None = None
+        if type(module) is Experts:
+            quick = _experts(module)
+        elif family is None:
+            continue
+        elif type(module).__name__.endswith("RMSNorm"):
+            quick = _Norm(module, float(any(site.zero_centred for site in family.sites)))
+        elif type(module).__name__.endswith("MLP"):
+            quick = _mlp(module)
+        elif name == ATTENTION and family.plain_attention:
+            quick = _Attention(module)
+        if quick:
+            module.forward = quick
+    return block
+
+
+class _Forward:
+    def __init__(self, module: nn.Module) -> None:
+        # Weak, because a cycle would keep each block of a walk in memory until the garbage collector came by.
+        self.module: Any = weakref.ref(module)
+        self.kernel = choice.chosen()
+        inner = list(module.modules())
+        self._hooks = [hooks for one in inner[1:] for hooks in (one._forward_hooks, one._forward_pre_hooks)]
+        self._children = [one._modules for one in inner if one._modules]
+        self._fused = [dict(children) for children in self._children]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"module": self.module()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, module=weakref.ref(state["module"]))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module = self.module()
+        # We pass the children by, which would lose a hook on one, or an adapter in its place.
+        untouched = not any(self._hooks) and self._children == self._fused
+        result = self.quick(module, *args, **kwargs) if untouched else None
+        return type(module).forward(module, *args, **kwargs) if result is None else result
+
+    def quick(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """None leaves the call to the module."""
+        raise NotImplementedError
+
+
+class _Norm(_Forward):
+    def __init__(self, module: nn.Module, offset: float) -> None:
+        super().__init__(module)
+        self.offset, self.epsilon = offset, vars(module).get("variance_epsilon", vars(module).get("eps"))
+
+    def of(self, module: Any) -> floats.Norm:
+        return floats.Norm(module._parameters["weight"], self.offset, self.epsilon)  # type: ignore[arg-type]
+
+    def quick(self, module: Any, /, x: Tensor) -> Tensor | None:
+        norm = self.of(module)
+        return floats.normalise(self.kernel, x, norm) if x.dtype is norm.gains.dtype is torch.float32 else None
+
+
+def _joined(layers: Iterable[Any]) -> cpu.Linear | None:
+    packed = [layer.packed if type(layer) is QuantizedLinear else None for layer in layers]
+    return cpu.Linear(*filter(None, packed)) if all(packed) else None
+
+
+def _mlps(modules: list[Any], activation: object) -> cpu.Mlps | None:
+    name, pairs = _ACTIVATIONS.get(type(activation).__name__), []
+    for one in modules:
+        inputs = [one.gate_up_proj] if hasattr(one, "gate_up_proj") else [one.gate_proj, one.up_proj]
+        first, down = _joined(inputs), _joined([one.down_proj])
+        if not (name and first and down):
+            return None
+        pairs.append((first, down))
+    return cpu.Mlps(pairs, name or "")
+
+
+class _Mlp(_Forward):
+    def __init__(self, module: nn.Module, mlps: cpu.Mlps) -> None:
+        super().__init__(module)
+        self.mlps = mlps
+
+    def quick(self, module: Any, /, x: Tensor) -> Tensor | None:
+        return None if self.mlps.pairs[0][0].may_use_onednn and onednn.is_long(x) else self.mlps(x)
+
+
+class _Experts(_Mlp):
+    def quick(self, module: Any, /, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:  # type: ignore[override]
+        return self.mlps.route(hidden_states, top_k_index, top_k_weights)
+
+
+def _mlp(module: Any) -> _Mlp | None:
+    mlps = _mlps([module], getattr(module, "act_fn", None) or module.activation_fn)
+    return _Mlp(module, mlps) if mlps else None
+
+
+def _experts(module: Experts) -> _Mlp | None:
+    mlps = _mlps([module.get_submodule(str(number)) for number in range(module.num_experts)], module.act_fn)
+    return _Experts(module, mlps) if mlps else None
+
+
+class _Attention(_Forward):
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        names = ["qkv_proj"] if hasattr(module, "qkv_proj") else ["q_proj", "k_proj", "v_proj"]
+        self.inputs = [getattr(module, name) for name in names]
+        self.project, self.output = _joined(self.inputs), module.o_proj
+        self.norms = [module.q_norm, module.k_norm] if hasattr(module, "q_norm") else []
+        self.heads, self.width = module.config.num_key_value_heads, module.head_dim
+
+    def quick(self, module: Any, /, *args: Any, **kwargs: Any) -> tuple[Tensor, None] | None:
+        x, angles, mask = (
+            kwargs.pop(name, None) for name in ("hidden_states", "position_embeddings", "attention_mask")
+        )
+        # transformers renamed the argument in 5.24.
+        cache = kwargs.pop("cache" if "cache" in kwargs else "past_key_values", None)
+        if args or not kwargs.keys() <= _IDLE or module.config._attn_implementation != "sdpa":
+            return None
+        if x.dtype is not torch.float32 or not (mask is None or _is_plain(mask)):
+            return None
+
+        projected = self.project(x) if self.project else torch.cat([layer(x) for layer in self.inputs], 2)
+        (batch, tokens, _), norms = x.shape, [one.forward.of(one) for one in self.norms]
+        grown = growth.extend(cache, module.layer_idx, x, self.heads, self.width)
+        keys, values = grown or x.new_empty(2, batch, self.heads, tokens, self.width)
+        floats.rotate(self.kernel, projected, norms, angles, keys, values)
+        if cache is not None and not grown:
+            keys, values = (states.float().contiguous() for states in cache.update(keys, values, module.layer_idx))
+        causal = tokens > 1 and module.is_causal
+        return self.output(floats.attend(self.kernel, projected, keys, values, mask, causal, module.scaling)), None
+
+
+def _is_plain(mask: Tensor) -> bool:
+    return mask.dtype is torch.bool and mask.ndim == 4 and mask.shape[1] == 1 and mask.stride(3) == 1
