@@ -89,7 +89,9 @@ void attend(const AttendJob& job, int64_t sequence, int64_t shared, int64_t firs
         const int64_t count = least(kKeyRun, end - start), padded = (count + kLanes - 1) / kLanes * kLanes;
         const float *keys = h.keys.at(sequence, shared, start), *values = h.values.at(sequence, shared, start);
         const FloatJob product = {queries, keys, Dtype::kFloat32, scores, rows, width, kKeyRun, h.keys.token_stride};
-        dot_columns<Dtype::kFloat32>(product, 0, count, reinterpret_cast<uintptr_t>(values));
+        // A few rows wait for memory, so they stream keys and then values. More rows have time to fetch the values.
+        const bool few = rows <= kTileRows;
+        dot_columns<Dtype::kFloat32>(product, 0, count, few ? address_of(keys) + kStreamAhead : address_of(values));
         for (int64_t r = 0; r < rows; ++r) {
             float* __restrict row = scores + r * kKeyRun;
             const int64_t shown = least(count, visible(token(r)) - start);
@@ -102,7 +104,7 @@ void attend(const AttendJob& job, int64_t sequence, int64_t shared, int64_t firs
             if (shrink != 1)
                 for (int64_t i = 0; i < width; ++i) sums[r * width + i] *= shrink;
         }
-        mix({scores, values, sums, rows, count, width, kKeyRun, h.values.token_stride});
+        mix({scores, values, sums, rows, count, width, kKeyRun, h.values.token_stride, few});
     }
 
     for (int64_t r = 0; r < rows; ++r) {

@@ -69,7 +69,7 @@ void dot_columns(const FloatJob& job, int64_t first, int64_t end, uintptr_t ahea
 void dots(const FloatJob& job, int64_t first, int64_t end) {
     // One pass needs only the next tile.
     const int64_t later = job.rows <= kTileRows ? first + kTileColumns : end;
-    const uintptr_t ahead = reinterpret_cast<uintptr_t>(job.matrix) + later * job.stride * size_of(job.dtype);
+    const uintptr_t ahead = address_of(job.matrix) + later * job.stride * size_of(job.dtype);
     if (job.dtype == Dtype::kFloat32) return dot_columns<Dtype::kFloat32>(job, first, end, ahead);
     if (job.dtype == Dtype::kBfloat16) return dot_columns<Dtype::kBfloat16>(job, first, end, ahead);
     dot_columns<Dtype::kFloat16>(job, first, end, ahead);
@@ -80,6 +80,7 @@ struct Mix {
     const float *shares, *values;
     float* out;
     int64_t rows, count, width, share_stride, value_stride;
+    bool streams;  // the values come from memory
 };
 
 template <int kVectors, int kRows = kTileRows>
@@ -89,6 +90,8 @@ void mix_tile(const Mix& job, int64_t row, int rows, int64_t column) {
     const Mix m = job;
     Floats sums[kRows][kVectors] = {};
     for (int64_t i = 0; i < m.count; ++i) {
+        if (m.streams && column == 0)
+            for (int64_t at = 0; at < m.width; at += 16) prefetch(address_of(m.values + i * m.value_stride + at) + kStreamAhead);
         Floats values[kVectors];
 #pragma GCC unroll 8
         for (int v = 0; v < kVectors; ++v) values[v] = load<Floats>(m.values + i * m.value_stride + column + v * kLanes);

@@ -121,7 +121,7 @@ void multiply(const Job& job, int64_t panel, int64_t first, int64_t count, void*
     for (int64_t segment = 0; segment < segments; ++segment) {
         tile.codes = job.codes + (panel * segments + segment) * bytes;
         tile.scales = job.scales + (panel * job.groups + segment / job.parts) * S::kPanel;
-        tile.ahead = reinterpret_cast<uintptr_t>(tile.codes) + bytes;
+        tile.ahead = address_of(tile.codes) + bytes;
         for (int i = 0, row = 0; i < tiles; ++i) {
             const int rows = (int(count) - row) / (tiles - i);
             tile.words = job.words + (segment * job.rows + first + row) * job.steps;
