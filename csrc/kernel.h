@@ -50,7 +50,7 @@ struct Product {
     // Rounds one row of activations.
     void (*prepare)(const Job&, int64_t row, const float* x);
     // Finishes one panel's columns for some rows. `scratch` is 64-byte aligned and holds
-    // kBatchRows * panel doubles, then steps * panel words.
+    // 3 * kBatchRows + steps words for each column.
     void (*multiply)(const Job&, int64_t panel, int64_t first, int64_t rows, void* scratch);
 };
 

@@ -67,7 +67,7 @@ Stage plan(const std::vector<Group>& groups, void* out, Output output) {
             for (int32_t i = 0; i < ceil_div(job.n, panel); ++i) stage.panels.push_back({number, i});
             stage.jobs.push_back(job), stage.firsts.push_back(group.first);
             stage.work += job.rows * job.k * job.n;
-            stage.scratch = std::max(stage.scratch, (kBatchRows * 8 + job.steps * 4) * panel);
+            stage.scratch = std::max(stage.scratch, (3 * kBatchRows + job.steps) * 4 * panel);
             start += job.n, last = &weight;
         }
     }

@@ -20,8 +20,8 @@ template <class P>
 struct Shape {
     static constexpr int kDepth = 4 / sizeof(typename P::Value);
     static constexpr int kPanel = kLanes * P::kVectors, kStepBytes = kPanel * kDepth;
-    // Doubles hold integer sums exactly up to 2^53, so W8A8 is exact at any width.
-    using Total = std::conditional_t<P::Rounding::kExact, double, float>;
+    // Unsigned, because the codes of a row with NaN are arbitrary and may wrap.
+    using Total = std::conditional_t<P::Rounding::kExact, uint32_t, float>;
 };
 
 // One segment of one panel, against a few rows.
@@ -46,9 +46,11 @@ void multiply_tile(const Tile<P>& tile, int rows) {
         if (rows < kRows) return multiply_tile<P, kWeights, kRows - 1>(tile, rows);
     using S = Shape<P>;
     const Tile<P> t = tile;  // a copy that no store below can alias, so it stays in registers
+    // Every line of the weights, whether one tile fetches them or two and more share that.
+    constexpr int kFetches = (S::kStepBytes - 1) / (kWeights == Weights::kDecode ? 64 : 128) + 1;
     typename P::Sum sums[kRows][P::kVectors] = {};
     for (int64_t step = 0; step < t.steps; ++step) {
-        prefetch(t.ahead + step * t.ahead_stride);
+        for (int i = 0; i < kFetches; ++i) prefetch(t.ahead + step * t.ahead_stride + i * (t.ahead_stride / kFetches));
         Ints w[P::kVectors];
 #pragma GCC unroll 8
         for (int v = 0; v < P::kVectors; ++v) {
@@ -70,29 +72,33 @@ void multiply_tile(const Tile<P>& tile, int rows) {
     for (int r = 0; r < kRows; ++r)
 #pragma GCC unroll 8
         for (int v = 0; v < P::kVectors; ++v) {
-            Totals part = __builtin_convertvector(sums[r][v], Totals);
-            if constexpr (!P::Rounding::kExact) part *= t.row_scales[r] * load<Totals>(t.scales + v * kLanes);
+            Totals part;
+            if constexpr (P::Rounding::kExact)
+                part = Totals(__builtin_convertvector(sums[r][v], Ints));
+            else
+                part = __builtin_convertvector(sums[r][v], Floats) * (t.row_scales[r] * load<Floats>(t.scales + v * kLanes));
             auto* totals = t.totals + r * S::kPanel + v * kLanes;
             store(totals, part + load<Totals>(totals));
         }
 }
 
-template <class P>
-void write_row(const Job& job, int64_t panel, int64_t row, const typename Shape<P>::Total* totals) {
+template <class P, class Total>
+void write_row(const Job& job, int64_t panel, int64_t row, const Total* totals) {
     constexpr int kPanel = Shape<P>::kPanel;
     const int64_t first = panel * kPanel, columns = least(kPanel, job.n - first);
     const int64_t at = job.out_start + row * job.out_stride + first;
-    const double offset = double(P::kOffset * job.row_sums[row]);
-    if (job.output == Output::kSums) {
-        for (int64_t c = 0; c < columns; ++c) static_cast<int64_t*>(job.out)[at + c] = int64_t(totals[c] - offset);
-        return;
-    }
     float values[kPanel];
-    for (int c = 0; c < kPanel; ++c)
-        if constexpr (P::Rounding::kExact)
-            values[c] = float(totals[c] - offset) * (job.row_scales[row] * job.scales[first + c]);
-        else
-            values[c] = totals[c] * (1 / P::kGain);
+    if constexpr (P::Rounding::kExact) {
+        const Total offset = Total(P::kOffset * job.row_sums[row]);
+        const auto sum = [&](int64_t c) { return std::make_signed_t<Total>(totals[c] - offset); };
+        if (job.output == Output::kSums) {
+            for (int64_t c = 0; c < columns; ++c) static_cast<int64_t*>(job.out)[at + c] = sum(c);
+            return;
+        }
+        for (int c = 0; c < kPanel; ++c) values[c] = float(sum(c)) * (job.row_scales[row] * job.scales[first + c]);
+    } else {
+        for (int c = 0; c < kPanel; ++c) values[c] = totals[c] * (1 / P::kGain);
+    }
     if (job.bias)
         for (int64_t c = 0; c < columns; ++c) values[c] += job.bias[first + c];
     if (job.output == Output::kBfloat16) {
@@ -108,20 +114,25 @@ void write_row(const Job& job, int64_t panel, int64_t row, const typename Shape<
 template <class P>
 void multiply(const Job& job, int64_t panel, int64_t first, int64_t count, void* scratch) {
     using S = Shape<P>;
-    auto* totals = static_cast<typename S::Total*>(scratch);
+    auto* carried = static_cast<int64_t*>(scratch);
+    auto* totals = reinterpret_cast<typename S::Total*>(carried + kBatchRows * S::kPanel);
     std::memset(totals, 0, count * S::kPanel * sizeof *totals);
     const int64_t segments = job.groups * job.parts, bytes = job.steps * S::kStepBytes;
     const int tiles = int((count + P::kRows - 1) / P::kRows);
+    // W8A8's totals hold this many segments, as 65,536 * 255 * 128 < 2^31. Wider rows are carried into 64 bits.
+    constexpr int64_t kHeld = 65536 / P::kSpan;
+    const bool carries = P::Rounding::kExact && segments > kHeld;
+    if (carries) std::memset(carried, 0, count * S::kPanel * sizeof *carried);
 
     Tile<P> tile;
     tile.steps = job.steps;
-    tile.decoded = reinterpret_cast<Ints*>(static_cast<double*>(scratch) + kBatchRows * S::kPanel);
+    tile.decoded = reinterpret_cast<Ints*>(totals + kBatchRows * S::kPanel);
     // The tiles of a segment share the prefetching of the next, so that memory stays busy while they compute.
     tile.ahead_stride = (S::kStepBytes + tiles - 1) / tiles;
     for (int64_t segment = 0; segment < segments; ++segment) {
         tile.codes = job.codes + (panel * segments + segment) * bytes;
         tile.scales = job.scales + (panel * job.groups + segment / job.parts) * S::kPanel;
-        tile.ahead = address_of(tile.codes) + bytes;
+        tile.ahead = address_of(tile.codes) + (tiles == 1 ? 4 * kStreamAhead : bytes);
         for (int i = 0, row = 0; i < tiles; ++i) {
             const int rows = (int(count) - row) / (tiles - i);
             tile.words = job.words + (segment * job.rows + first + row) * job.steps;
@@ -136,8 +147,14 @@ void multiply(const Job& job, int64_t panel, int64_t first, int64_t count, void*
             tile.ahead += job.steps * tile.ahead_stride;
             row += rows;
         }
+        if (carries && (segments - 1 - segment) % kHeld == 0)
+            for (int64_t i = 0; i < count * S::kPanel; ++i) carried[i] += int32_t(totals[i]), totals[i] = 0;
     }
-    for (int64_t row = 0; row < count; ++row) write_row<P>(job, panel, first + row, totals + row * S::kPanel);
+    for (int64_t row = 0; row < count; ++row)
+        if (carries)
+            write_row<P>(job, panel, first + row, carried + row * S::kPanel);
+        else
+            write_row<P>(job, panel, first + row, totals + row * S::kPanel);
 }
 
 // What most products share.
