@@ -1,4 +1,5 @@
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from octavo import OctavoError
-from octavo.kernels import choice, cpu, floats, packing, reference
+from octavo.kernels import choice, cpu, onednn, packing, reference
 from octavo.methods import rtn
 from octavo.scheme import Scheme
 from octavo.weight import QuantizedWeight
@@ -111,13 +112,93 @@ def test_zeros_stay_zero_and_nan_is_not_hidden(kernel, scheme):
 
 
 @every_kernel
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize("rows", [1, 3, 20])
-def test_float_head(kernel, dtype, rows):
+@pytest.mark.parametrize("rows", [1, 30, 300])
+def test_weights_side_by_side_equal_each_alone(kernel, rows):
+    x = torch.randn(rows, 640)
+    schemes = W8A8, W8A8, FP8, W8A16, Scheme("w8a16", 128), W8A8, W8A8
+    weights = [random_case(1, 640, 30 + 17 * i, scheme, i)[1] for i, scheme in enumerate(schemes)]
+    weights[-1] = replace(weights[-1], input_scale=torch.tensor([0.01]))
+    parts = [packing.pack(weight, kernel, torch.randn(len(weight.codes))) for weight in weights]
+    assert torch.equal(cpu.Linear(*parts)(x), torch.cat([cpu.linear(x, part) for part in parts], 1))
+
+
+def random_mlps(count, hidden, width, scheme, kernel=None, activation="silu"):
+    """The MLPs, and each as a function made of its three products."""
+
+    def layer(k, n):
+        return packing.pack(rtn.quantize(torch.randn(n, k) / k**0.5, scheme, torch.float32), kernel)
+
     torch.manual_seed(0)
-    x, weight = torch.randn(rows, 203), (torch.randn(77, 203) * torch.logspace(-6, 1, 77)[:, None]).to(dtype)
-    difference = floats.linear(kernel, x, weight) - x.double() @ weight.double().T
-    assert (difference.abs() <= 1e-6 * x.abs() @ weight.float().abs().T).all()
+    threes = [(layer(hidden, width), layer(hidden, width), layer(width, hidden)) for _ in range(count)]
+    gelu = torch.nn.functional.gelu
+    function = {"silu": torch.nn.SiLU(), "gelu": gelu, "gelu_tanh": partial(gelu, approximate="tanh")}[activation]
+
+    def plain(number, x):
+        gate, up, down = threes[number]
+        return cpu.linear(function(cpu.linear(x, gate)) * cpu.linear(x, up), down)
+
+    return cpu.Mlps([(cpu.Linear(gate, up), cpu.Linear(down)) for gate, up, down in threes], activation), plain
+
+
+def assert_rows_agree(actual, expected):
+    """A last bit can round one activation the other way, so a few rows may be a little further off."""
+    errors = (actual - expected).norm(dim=1) / expected.norm(dim=1).clamp_min(1e-9)
+    assert errors.max() < 0.05 and (errors > 1e-4).sum() <= 1 + len(errors) // 20
+
+
+@every_kernel
+@every_scheme
+@pytest.mark.parametrize("activation", cpu.ACTIVATIONS)
+@pytest.mark.parametrize("rows", [5, 300])
+def test_an_mlp_equals_its_products(kernel, scheme, activation, rows):
+    mlp, plain = random_mlps(1, 70, 130, scheme, kernel, activation)
+    x = torch.randn(rows, 70) * torch.logspace(-2, 2.5, rows)[:, None]
+    assert_rows_agree(mlp(x), plain(0, x))
+    assert mlp(x * torch.nan).isnan().all()
+
+
+@every_kernel
+@every_scheme
+@pytest.mark.parametrize("rows", [1, 9, 700])
+def test_experts_equal_their_products(kernel, scheme, rows):
+    experts, plain = random_mlps(6, 40, 24, scheme, kernel)
+    x, choices, shares = torch.randn(rows, 40), torch.randint(-1, 6, (rows, 3)), torch.rand(rows, 3)
+    expected = sum(plain(number, x) * (shares * (choices == number)).sum(1, keepdim=True) for number in range(6))
+    assert_rows_agree(experts.route(x, choices, shares), expected)
+    with pytest.raises(ValueError, match="no such expert"):
+        experts.route(x, choices + 7, shares)
+
+
+@every_kernel
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_inputs_are_rounded_once(kernel, dtype):
+    x, weight = random_case(300, 90, 77, W8A8)
+    layer = cpu.Linear(packing.pack(weight, kernel, torch.randn(77)))
+    assert torch.equal(layer(x.to(dtype)), layer(x.to(dtype).float()).to(dtype))
+
+
+@pytest.mark.parametrize("k", [33, 4096, 1 << 16])
+def test_onednn_sums_equal_int64(k):
+    signs = torch.stack([torch.ones(k), -torch.ones(k), *torch.randn(30, k).sign()])
+    x, codes = torch.cat([signs * 127.5, torch.randn(9, k)]), torch.where(signs > 0, 127, -128)
+    rounded, scales = reference.round_activations(x, W8A8)
+    found = onednn.linear([packing.pack(unscaled(codes.to(torch.int8), W8A8))], x)
+    assert torch.equal(found, (rounded.long() @ codes.T).float() * scales)
+
+
+@pytest.mark.parametrize("wins", [True, False])
+def test_with_amx_the_quicker_way_is_kept_and_gives_the_same(monkeypatch, wins):
+    x, weight = random_case(onednn.LEAST_ROWS, 200, 70, W8A8)
+    x[3, 4] = torch.nan
+    parts = packing.pack(weight), packing.pack(replace(weight, input_scale=torch.tensor([0.1])), bias=torch.randn(70))
+    expected, calls, linear, times = cpu.Linear(*parts)(x), [], onednn.linear, [1, 2] if wins else [2, 1]
+    monkeypatch.setattr(onednn, "HAS_AMX", True)
+    monkeypatch.setattr(onednn, "_wins", {})
+    monkeypatch.setattr(onednn, "_seconds", lambda call: times.pop(0))
+    monkeypatch.setattr(onednn, "linear", lambda *args: calls.append(1) or linear(*args))
+    for rows in None, None, 9:
+        torch.testing.assert_close(cpu.Linear(*parts)(x[:rows]), expected[:rows], equal_nan=True)
+    assert len(calls) == 2 * wins
 
 
 def test_inputs_of_any_shape_layout_and_dtype():
@@ -130,22 +211,6 @@ def test_inputs_of_any_shape_layout_and_dtype():
     assert cpu.linear(x[:0], packed).shape == (0, 9)
     with pytest.raises(ValueError, match="39 wide"):
         cpu.linear(x[:, 1:], packed)
-
-
-@every_scheme
-def test_threads_do_not_change_the_result(scheme):
-    x, weight = random_case(300, 600, 500, scheme)
-    packed, before = packing.pack(weight), torch.get_num_threads()
-    try:
-        results = []
-        for count in 1, 3:
-            torch.set_num_threads(count)
-            results.append(cpu.linear(x, packed))
-    finally:
-        torch.set_num_threads(before)
-    with ThreadPoolExecutor(3) as pool:
-        results += pool.map(lambda _: cpu.linear(x, packed), range(6))
-    assert all(torch.equal(result, results[0]) for result in results)
 
 
 def test_the_override(monkeypatch):

@@ -11,6 +11,7 @@ from vllm.model_executor.layers.quantization.compressed_tensors import schemes
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 from vllm.model_executor.layers.quantization.inc import INCConfig
 from vllm.model_executor.layers.quantization.utils.gptq_utils import get_linear_quant_method
+from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod, VocabParallelEmbedding
 from vllm.platforms import PlatformEnum
 
 from octavo.kernels import choice
@@ -26,20 +27,27 @@ def register() -> None:
         register_quantization_config(name)(GPTQ)
 
 
+def _with_head(layer: Any, stock: Any) -> Any:
+    """A tied head is the embedding itself, so that gets the method too."""
+    plain = isinstance(layer, VocabParallelEmbedding) and (stock is None or type(stock) is UnquantizedEmbeddingMethod)
+    emulated = choice.chosen().startswith("avx") and choice.chosen() != "avx512bf16"
+    return linear.OctavoHead() if plain and emulated and torch.get_default_dtype().itemsize == 2 else stock
+
+
 class CompressedTensors(CompressedTensorsConfig):
     def get_scheme(self, layer: Any, layer_name: str | None = None) -> Any:
         found = super().get_scheme(layer, layer_name)
         if type(found) is schemes.CompressedTensorsW8A8Fp8 and found.weight_block_size is None:
             return linear.OctavoFP8(found.weight_quant, found.is_static_input_scheme)
-        # oneDNN has AMX and Arm's instructions, which our kernels lack.
-        quicker = choice.chosen() != "portable" and not torch.cpu._is_amx_tile_supported()
+        # oneDNN has AMX and Arm's matrix instructions, which our kernels lack.
+        quicker = choice.chosen().startswith("avx") and not torch.cpu._is_amx_tile_supported()
         if type(found) is schemes.CompressedTensorsW8A8Int8 and found.input_symmetric and quicker:
             return linear.OctavoW8A8(found.strategy, found.is_static_input_scheme, True)
         return found
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         ours = self._experts(layer, prefix) if isinstance(layer, RoutedExperts) and experts.are_plain(layer) else None
-        return ours or super().get_quant_method(layer, prefix)
+        return ours or _with_head(layer, super().get_quant_method(layer, prefix))
 
     def _experts(self, layer: Any, prefix: str) -> Any:
         self._add_fused_moe_to_target_scheme_map()
@@ -71,7 +79,7 @@ class GPTQ(auto_gptq.AutoGPTQConfig):
                 return auto_gptq.get_moe_quant_method(self, layer, prefix, _gptq_experts)
             if isinstance(layer, LinearBase):
                 return get_linear_quant_method(self, layer, prefix, linear.OctavoGPTQMethod)
-        return super().get_quant_method(layer, prefix)
+        return _with_head(layer, super().get_quant_method(layer, prefix))
 
 
 class AutoRound(INCConfig):
@@ -81,6 +89,6 @@ class AutoRound(INCConfig):
         # The stock reader also looks for a float layer under this name.
         kept = (self.extra_config or {}).get(f"model.{prefix}", {}).get("bits", 8) >= 16
         if not found or kept or not (found.is_wna16_int and found.is_gptq and found.bits == 8 and found.sym):
-            return super().get_quant_method(layer, prefix)
+            return _with_head(layer, super().get_quant_method(layer, prefix))
         config = auto_gptq.AutoGPTQConfig(8, found.group_size, False, True, False, {}, {})
         return _gptq_experts(config, layer.moe_config) if routed else linear.OctavoGPTQMethod(config)

@@ -141,11 +141,14 @@ class _Attention(_Forward):
         cache = kwargs.pop("cache" if "cache" in kwargs else "past_key_values", None)
         if args or not kwargs.keys() <= _IDLE or module.config._attn_implementation != "sdpa":
             return None
-        if x.dtype is not torch.float32 or not (mask is None or _is_plain(mask)):
+        norms = [one.forward.of(one) for one in self.norms]
+        if x.dtype is not torch.float32 or any(norm.gains.dtype is not x.dtype for norm in norms):
+            return None
+        if not (mask is None or _is_plain(mask)):
             return None
 
         projected = self.project(x) if self.project else torch.cat([layer(x) for layer in self.inputs], 2)
-        (batch, tokens, _), norms = x.shape, [one.forward.of(one) for one in self.norms]
+        batch, tokens, _ = x.shape
         grown = growth.extend(cache, module.layer_idx, x, self.heads, self.width)
         keys, values = grown or x.new_empty(2, batch, self.heads, tokens, self.width)
         floats.rotate(self.kernel, projected, norms, angles, keys, values)

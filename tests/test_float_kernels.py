@@ -1,0 +1,102 @@
+"""The head, norms and attention against torch in float64."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.functional import rms_norm, scaled_dot_product_attention
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+from octavo.kernels import choice, floats
+
+pytestmark = pytest.mark.parametrize("kernel", choice.available())
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual.double(), expected.double(), atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@given(rows=st.integers(0, 20), k=st.integers(1, 300), n=st.integers(1, 400))
+def test_the_head(kernel, dtype, rows, k, n):
+    torch.manual_seed(0)
+    x, weight = torch.randn(rows, k), (torch.randn(n, k) * torch.logspace(-6, 1, n)[:, None]).to(dtype)
+    difference = floats.linear(kernel, x, weight) - x.double() @ weight.double().T
+    assert (difference.abs() <= 1e-6 * x.abs() @ weight.float().abs().T).all()
+
+
+@given(rows=st.integers(0, 300), width=st.integers(1, 300), offset=st.sampled_from([0.0, 1.0]))
+def test_norms(kernel, rows, width, offset):
+    torch.manual_seed(0)
+    x, gains = torch.randn(width, rows).T * 0.01, torch.randn(width)
+    expected = rms_norm(x.double(), (width,), gains.double() + offset, 1e-4)
+    assert_close(floats.normalise(kernel, x, floats.Norm(gains, offset, 1e-4)), expected)
+
+
+def split(projected, heads, width):
+    """Queries, keys and values, [batch, heads, tokens, width]."""
+    every = projected.double().unflatten(2, (-1, width)).transpose(1, 2)
+    return every.split([every.shape[1] - 2 * heads, heads, heads], 1)
+
+
+@given(
+    tokens=st.integers(1, 9), half=st.integers(1, 40), rest=st.integers(0, 5), normed=st.booleans(), each=st.booleans()
+)
+def test_the_rotary_embedding(kernel, tokens, half, rest, normed, each):
+    torch.manual_seed(0)
+    width, turned = 2 * half + rest, 2 * half
+    projected, angles = torch.randn(2, tokens, 10 * width), torch.randn(2, 1 + each, tokens, turned)
+    norms = [floats.Norm(gains, 0.0, 1e-6) for gains in torch.randn(2, width)] if normed else []
+    q, k, v = split(projected, 2, width)
+    if normed:
+        q, k = (rms_norm(one, (width,), norm.gains.double(), 1e-6) for one, norm in zip((q, k), norms, strict=True))
+    q[..., :turned], k[..., :turned] = apply_rotary_pos_emb(q[..., :turned], k[..., :turned], *angles.double())
+
+    room = torch.zeros(2, 2, 2, tokens + 7, width)
+    floats.rotate(kernel, projected, norms, tuple(angles), *room[:, :, :, : tokens + 3])
+    assert_close(split(projected, 2, width)[0], q)
+    assert_close(room, torch.nn.functional.pad(torch.stack([k, v]), (0, 0, 3, 4)))
+
+
+@given(
+    tokens=st.integers(1, 70),
+    past=st.integers(0, 300),
+    group=st.integers(1, 7),
+    width=st.sampled_from([2, 16, 23, 64, 80, 128]),
+    seen=st.sampled_from(["all", "causal", "window", "random", "one row"]),
+)
+def test_attention(kernel, tokens, past, group, width, seen):
+    torch.manual_seed(0)
+    length, projected = past + tokens, torch.randn(2, tokens, (group + 2) * 2 * width)
+    keys, values = torch.randn(2, 2, 2, length + 3, width)[:, :, :, :length]
+    age = (torch.arange(tokens)[:, None] + past - torch.arange(length)).expand(2, 1, -1, -1)
+    mask = {
+        "window": (age >= 0) & (age < 40) & (torch.arange(length) > 2),  # the first tokens may see nothing
+        "random": torch.rand(2, 1, tokens, length) < 0.1,
+        "one row": torch.rand(1, 1, 1, length) < 0.5,
+    }.get(seen)
+    arguments = split(projected, 2, width)[0], keys.double(), values.double(), mask
+    expected = scaled_dot_product_attention(*arguments, is_causal=seen == "causal", scale=0.3, enable_gqa=True)
+    actual = floats.attend(kernel, projected, keys, values, mask, seen == "causal", 0.3)
+    assert_close(actual, expected.transpose(1, 2).flatten(2))
+
+
+def test_attention_takes_huge_scores_and_does_not_hide_nan(kernel):
+    keys, values = torch.linspace(-1e4, 1e4, 300).view(1, 1, 300, 1).repeat(1, 1, 1, 2), torch.randn(1, 1, 300, 2)
+    projected = torch.tensor([1.0, -1.0, torch.nan]).view(1, 3, 1).repeat(1, 1, 6)
+    found = floats.attend(kernel, projected, keys, values, None, False, 1.0)[0]
+    assert torch.equal(found[:2], values[0, 0, [-1, 0]]) and found[2].isnan().all()
+
+
+def test_shapes_that_do_not_fit_are_refused(kernel):
+    projected, keys, angles = torch.randn(1, 4, 24), torch.randn(1, 1, 6, 8), torch.randn(2, 1, 4, 8)
+    for call, message in {
+        lambda: floats.linear(kernel, projected, torch.randn(3, 25)): "24 wide",
+        lambda: floats.normalise(kernel, projected, floats.Norm(torch.ones(8), 0, 0)): "24 wide",
+        lambda: floats.rotate(kernel, projected, [], tuple(angles), keys[:, :, :3], keys[:, :, :3]): "need room",
+        lambda: floats.rotate(kernel, projected, [], tuple(angles[:, :, :3]), keys, keys): "angles do not fit",
+        lambda: floats.attend(kernel, projected, keys, keys[:, :, 1:], None, True, 1): "one shape",
+        lambda: floats.attend(kernel, projected, keys, keys, torch.ones(1, 1, 4, 5) > 0, True, 1): "mask does not",
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            call()
