@@ -3,10 +3,12 @@
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterable
+import timeit
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,6 +37,12 @@ def run(*command: object) -> Run:
     if status:
         sys.exit(f"Failed: {command}")
     return Run(time.perf_counter() - started, usage.ru_maxrss / 2**20, stdout)
+
+
+def medians(calls: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Seconds for each call. They take turns, so that a busy moment on the host slows them alike."""
+    seconds = [[timeit.timeit(call, number=1) for call in calls.values()] for _ in range(rounds)]
+    return dict(zip(calls, map(statistics.median, zip(*seconds, strict=True)), strict=True))
 
 
 def calibration(path: Path, folder: Path) -> Path:

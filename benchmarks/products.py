@@ -34,7 +34,7 @@ def contenders(weight: torch.Tensor, kernel: str, copies: int) -> dict[str, tupl
         rounded = rtn.quantize(weight, scheme, torch.bfloat16)
         found[str(scheme)] = (
             torch.float32,
-            [partial(cpu.linear, packed=packing.pack(rounded, kernel)) for _ in range(copies)],
+            [cpu.Linear(packing.pack(rounded, kernel)) for _ in range(copies)],
         )
     return found
 

@@ -31,7 +31,8 @@ def main() -> None:
     torch.manual_seed(0)
     index = {}
     for number, (prefix, module) in enumerate(model.named_modules()):
-        if not list(module.parameters(recurse=False)):
+        tied = module is model.get_output_embeddings() and config.tie_word_embeddings
+        if tied or not list(module.parameters(recurse=False)):
             continue
         module.to_empty(device="cpu", recurse=False)
         # A router is initialised by its parent, which is not in memory with it.

@@ -33,35 +33,49 @@ void rotate(const RotateJob& job, int64_t sequence, int64_t token) {
     }
 }
 
-// Softmax, a run of keys at a time: what is summed so far shrinks when a higher score turns up.
-struct Softmax {
-    float top = -INFINITY, total = 0;
+// Attention for some rows, a run of keys at a time: what is summed so far shrinks when a higher score turns up.
+// A row is one query head of one token.
+struct Running {
+    const int64_t rows, width;
+    float *const queries, *const sums, *const scores;
+    float tops[kQueryRows], totals[kQueryRows] = {};
 
-    // Turns scores into shares, and gives the factor for the earlier ones. `count` is a whole number of vectors.
-    float add(float* scores, int64_t count) {
-        Floats tops = Floats{} + top;
-        for (int64_t i = 0; i < count; i += kLanes) {
-            const Floats next = load<Floats>(scores + i);
-            tops = next > tops ? next : tops;
-        }
-        float highest = top;
-        for (int lane = 0; lane < kLanes; ++lane) highest = tops[lane] > highest ? tops[lane] : highest;
-        const float base = highest == -INFINITY ? 0 : highest, shrink = exponential(top - base);
-#pragma omp simd
-        for (int64_t i = 0; i < count; ++i) scores[i] = exponential(scores[i] - base);
-        Floats sums = {};
-        for (int64_t i = 0; i < count; i += kLanes) sums += load<Floats>(scores + i);
-        sum_lanes<1>(&sums);
-        top = highest, total = total * shrink + sums[0];
-        return shrink;
+    Running(int64_t rows, int64_t width, float* scratch)
+        : rows(rows), width(width), queries(scratch), sums(queries + kQueryRows * width), scores(sums + kQueryRows * width) {
+        std::memset(sums, 0, rows * width * 4);
+        for (float& top : tops) top = -INFINITY;
     }
+
+    // Turns a row's `count` scores into shares, of which only the first `shown` get any.
+    void weigh(int64_t r, int64_t count, int64_t shown) {
+        float* __restrict row = scores + r * kKeyRun;
+        const int64_t padded = (count + kLanes - 1) / kLanes * kLanes;
+        for (int64_t i = shown < 0 ? 0 : least(shown, count); i < padded; ++i) row[i] = -INFINITY;
+        Floats highest = Floats{} + tops[r], sum = {};
+        for (int64_t i = 0; i < padded; i += kLanes) {
+            const Floats next = load<Floats>(row + i);
+            highest = next > highest ? next : highest;
+        }
+        float top = tops[r];
+        for (int lane = 0; lane < kLanes; ++lane) top = highest[lane] > top ? highest[lane] : top;
+        const float base = top == -INFINITY ? 0 : top, shrink = exponential(tops[r] - base);
+#pragma omp simd
+        for (int64_t i = 0; i < padded; ++i) row[i] = exponential(row[i] - base);
+        for (int64_t i = 0; i < padded; i += kLanes) sum += load<Floats>(row + i);
+        sum_lanes<1>(&sum);
+        tops[r] = top, totals[r] = totals[r] * shrink + sum[0];
+        if (shrink != 1)
+            for (int64_t i = 0; i < width; ++i) sums[r * width + i] *= shrink;
+    }
+
+    // Padding sees no key, and gets zeros as it does from torch.
+    float divisor(int64_t r) const { return totals[r] == 0 ? 0 : 1 / totals[r]; }
 };
 
-// A row is one query head of one token. These rows all read the head of keys and values that is numbered `shared`.
+// These rows all read the head of keys and values that is numbered `shared`.
 void attend(const AttendJob& job, int64_t sequence, int64_t shared, int64_t first, int64_t rows, float* scratch) {
     const Heads& h = job.heads;
     const int64_t group = h.queries / h.shared, width = h.width;
-    float *queries = scratch, *sums = queries + kQueryRows * width, *scores = sums + kQueryRows * width;
     const auto token = [&](int64_t r) { return (first + r) / group; };
     const auto column = [&](int64_t r) { return (shared * group + (first + r) % group) * width; };
     const auto mask = [&](int64_t t) { return job.mask + sequence * job.mask_stride + t * job.mask_row_stride; };
@@ -78,40 +92,64 @@ void attend(const AttendJob& job, int64_t sequence, int64_t shared, int64_t firs
             begin = low, end = high;
         }
     }
+    Running run(rows, width, scratch);
     for (int64_t r = 0; r < rows; ++r) {
         const float* query = h.row(sequence, token(r)) + column(r);
-        for (int64_t i = 0; i < width; ++i) queries[r * width + i] = query[i] * job.scale;
+        for (int64_t i = 0; i < width; ++i) run.queries[r * width + i] = query[i] * job.scale;
     }
-    std::memset(sums, 0, rows * width * 4);
 
-    Softmax softmax[kQueryRows];
+    // A few rows wait for memory, so they stream keys and then values. More rows have time to fetch the values.
+    const bool few = rows <= kTileRows;
     for (int64_t start = begin; start < end; start += kKeyRun) {
-        const int64_t count = least(kKeyRun, end - start), padded = (count + kLanes - 1) / kLanes * kLanes;
+        const int64_t count = least(kKeyRun, end - start);
         const float *keys = h.keys.at(sequence, shared, start), *values = h.values.at(sequence, shared, start);
-        const FloatJob product = {queries, keys, Dtype::kFloat32, scores, rows, width, kKeyRun, h.keys.token_stride};
-        // A few rows wait for memory, so they stream keys and then values. More rows have time to fetch the values.
-        const bool few = rows <= kTileRows;
+        const FloatJob product = {run.queries, keys, Dtype::kFloat32, run.scores, rows, width, kKeyRun, h.keys.token_stride};
         dot_columns<Dtype::kFloat32>(product, 0, count, few ? address_of(keys) + kStreamAhead : address_of(values));
         for (int64_t r = 0; r < rows; ++r) {
-            float* __restrict row = scores + r * kKeyRun;
-            const int64_t shown = least(count, visible(token(r)) - start);
-            for (int64_t i = shown < 0 ? 0 : shown; i < padded; ++i) row[i] = -INFINITY;
             if (job.mask) {
+                float* __restrict scores = run.scores + r * kKeyRun;
                 const uint8_t* seen = mask(token(r)) + start;
-                for (int64_t i = 0; i < count; ++i) row[i] = seen[i] ? row[i] : -INFINITY;
+                for (int64_t i = 0; i < count; ++i) scores[i] = seen[i] ? scores[i] : -INFINITY;
             }
-            const float shrink = softmax[r].add(row, padded);
-            if (shrink != 1)
-                for (int64_t i = 0; i < width; ++i) sums[r * width + i] *= shrink;
+            run.weigh(r, count, visible(token(r)) - start);
         }
-        mix({scores, values, sums, rows, count, width, kKeyRun, h.values.token_stride, few});
+        mix<Dtype::kFloat32>({run.scores, values, run.sums, rows, count, width, kKeyRun, h.values.token_stride, width, few});
     }
 
     for (int64_t r = 0; r < rows; ++r) {
         float* out = job.out + (sequence * h.tokens + token(r)) * h.queries * width + column(r);
-        // Padding sees no key, and gets zeros as it does from torch.
-        const float scale = softmax[r].total == 0 ? 0 : 1 / softmax[r].total;
-        for (int64_t i = 0; i < width; ++i) out[i] = sums[r * width + i] * scale;
+        const float scale = run.divisor(r);
+        for (int64_t i = 0; i < width; ++i) out[i] = run.sums[r * width + i] * scale;
+    }
+}
+
+void attend_pages(const PagedJob& job, int64_t sequence, int64_t shared, int64_t first, int64_t rows, float* scratch) {
+    constexpr Dtype kDtype = Dtype::kBfloat16;
+    const int64_t group = job.heads / job.shared, width = job.width, page = job.page;
+    const auto token = [&](int64_t r) { return job.starts[sequence] + (first + r) / group; };
+    const auto column = [&](int64_t r) { return (shared * group + (first + r) % group) * width; };
+    const auto visible = [&](int64_t r) { return job.lengths[sequence] - (job.starts[sequence + 1] - 1 - token(r)); };
+
+    Running run(rows, width, scratch);
+    for (int64_t r = 0; r < rows; ++r) {
+        const uint16_t* query = job.queries + token(r) * job.query_stride + column(r);
+        for (int64_t i = 0; i < width; ++i) run.queries[r * width + i] = float_at<kDtype>(query, i) * job.scale;
+    }
+    for (int64_t start = 0, count; start < visible(rows - 1); start += count) {
+        const int64_t number = job.table[sequence * job.table_stride + start / page], place = start % page;
+        const uint16_t *keys = job.cache + number * job.page_stride + shared * 2 * page * width, *values = keys + page * width;
+        count = least(least(kKeyRun, page - place), visible(rows - 1) - start);
+        // A page is whole vectors long, and what lies past its last token is given no share.
+        const int64_t padded = (count + kLanes - 1) / kLanes * kLanes;
+        std::memset(run.scores, 0, rows * kKeyRun * 4);
+        mix<kDtype>({run.queries, keys + place, run.scores, rows, width, padded, width, page, kKeyRun, true});
+        for (int64_t r = 0; r < rows; ++r) run.weigh(r, count, visible(r) - start);
+        mix<kDtype>({run.scores, values + place * width, run.sums, rows, count, width, kKeyRun, width, width, true});
+    }
+    for (int64_t r = 0; r < rows; ++r) {
+        uint16_t* out = job.out + token(r) * job.heads * width + column(r);
+        const float scale = run.divisor(r);
+        for (int64_t i = 0; i < width; ++i) out[i] = to_bfloat16(run.sums[r * width + i] * scale);
     }
 }
 

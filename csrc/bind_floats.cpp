@@ -82,6 +82,36 @@ void attend(const std::string& name, Array<float, 3> projected, Strided<float> k
     run(kernel, job, threads);
 }
 
+// `cache` is [page][shared head][token][2 * width], as vLLM shapes it.
+void attend_pages(const std::string& name, nb::ndarray<nb::ndim<3>, nb::device::cpu> queries,
+                  nb::ndarray<nb::ndim<4>, nb::device::cpu> cache, Array<const int32_t, 1> starts,
+                  Array<const int32_t, 1> lengths, Array<const int32_t, 2> table, float scale, Rows<> out, int threads) {
+    const int64_t tokens = queries.shape(0), heads = queries.shape(1), width = queries.shape(2), sequences = lengths.size();
+    const int64_t pages = cache.shape(0), shared = cache.shape(1), page = cache.shape(2), columns = table.shape(1);
+    for (const auto dtype : {queries.dtype(), cache.dtype(), out.dtype()})
+        require(dtype_of(dtype) == Dtype::kBfloat16, "paged attention takes bfloat16");
+    require(threads > 0 && count_rows(out, width) == tokens * heads, "the output has the wrong shape");
+    require(queries.stride(2) == 1 && (heads == 1 || queries.stride(1) == width), "a token's queries must be contiguous");
+    require(int64_t(cache.shape(3)) == 2 * width && shared > 0 && heads % shared == 0, "the queries do not fit the cache");
+    require(page > 0 && page % 16 == 0 && cache.stride(3) == 1 && cache.stride(2) == 2 * width &&
+                (shared == 1 || cache.stride(1) == 2 * width * page),
+            "a page must be contiguous, and a multiple of 16 tokens");
+    require(int64_t(starts.size()) == sequences + 1 && int64_t(table.shape(0)) >= sequences, "wrong number of sequences");
+    for (int64_t i = 0; i < sequences; ++i) {
+        const int64_t start = starts.data()[i], end = starts.data()[i + 1], length = lengths.data()[i];
+        require(0 <= start && start <= end && end <= tokens && end - start <= length && length <= columns * page,
+                "a sequence lies outside the queries or its pages");
+        for (const int32_t *row = table.data() + i * columns, *at = row; (at - row) * page < length; ++at)
+            require(0 <= *at && *at < pages, "no such page");
+    }
+    const auto halves = [](const auto& array) { return static_cast<uint16_t*>(array.data()); };
+    const PagedJob job = {halves(queries), halves(cache), halves(out), starts.data(), lengths.data(), table.data(), sequences,
+                          heads, shared, width, page, queries.stride(0), cache.stride(0), columns, scale};
+    const Kernel& kernel = find_kernel(name);
+    nb::gil_scoped_release unlocked;
+    run(kernel, job, threads);
+}
+
 }  // namespace
 
 void define_floats(nb::module_& module) {
@@ -92,6 +122,8 @@ void define_floats(nb::module_& module) {
                "cos"_a, "sin"_a, "keys"_a.noconvert(), "values"_a.noconvert(), "threads"_a);
     module.def("attend", attend, "kernel"_a, "projected"_a, "keys"_a, "values"_a, "mask"_a.none(), "causal"_a, "scale"_a,
                "out"_a.noconvert(), "threads"_a);
+    module.def("attend_pages", attend_pages, "kernel"_a, "queries"_a, "cache"_a, "starts"_a, "lengths"_a, "table"_a,
+               "scale"_a, "out"_a.noconvert(), "threads"_a);
 }
 
 }  // namespace octavo

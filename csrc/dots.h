@@ -77,24 +77,26 @@ void dots(const FloatJob& job, int64_t first, int64_t end) {
 
 // out[rows, width] += shares[rows, count] times values[count, width]
 struct Mix {
-    const float *shares, *values;
+    const float* shares;
+    const void* values;
     float* out;
-    int64_t rows, count, width, share_stride, value_stride;
+    int64_t rows, count, width, share_stride, value_stride, out_stride;
     bool streams;  // the values come from memory
 };
 
-template <int kVectors, int kRows = kTileRows>
+template <Dtype kDtype, int kVectors, int kRows = kTileRows>
 void mix_tile(const Mix& job, int64_t row, int rows, int64_t column) {
     if constexpr (kRows > 1)
-        if (rows < kRows) return mix_tile<kVectors, kRows - 1>(job, row, rows, column);
+        if (rows < kRows) return mix_tile<kDtype, kVectors, kRows - 1>(job, row, rows, column);
     const Mix m = job;
+    const int64_t fetched = m.streams && row == 0 && column == 0 ? m.width * size_of(kDtype) : 0;
     Floats sums[kRows][kVectors] = {};
     for (int64_t i = 0; i < m.count; ++i) {
-        if (m.streams && column == 0)
-            for (int64_t at = 0; at < m.width; at += 16) prefetch(address_of(m.values + i * m.value_stride + at) + kStreamAhead);
+        for (int64_t at = 0; at < fetched; at += 64)
+            prefetch(address_of(m.values) + i * m.value_stride * size_of(kDtype) + at + kStreamAhead);
         Floats values[kVectors];
 #pragma GCC unroll 8
-        for (int v = 0; v < kVectors; ++v) values[v] = load<Floats>(m.values + i * m.value_stride + column + v * kLanes);
+        for (int v = 0; v < kVectors; ++v) values[v] = floats_at<kDtype>(m.values, i * m.value_stride + column + v * kLanes);
 #pragma GCC unroll 8
         for (int r = 0; r < kRows; ++r)
 #pragma GCC unroll 8
@@ -104,22 +106,24 @@ void mix_tile(const Mix& job, int64_t row, int rows, int64_t column) {
     for (int r = 0; r < kRows; ++r)
 #pragma GCC unroll 8
         for (int v = 0; v < kVectors; ++v) {
-            float* out = m.out + (row + r) * m.width + column + v * kLanes;
+            float* out = m.out + (row + r) * m.out_stride + column + v * kLanes;
             store(out, load<Floats>(out) + sums[r][v]);
         }
 }
 
-inline void mix(const Mix& m) {
+template <Dtype kDtype>
+void mix(const Mix& m) {
     for (int64_t row = 0; row < m.rows; row += kTileRows) {
         const int rows = int(least(kTileRows, m.rows - row));
         int64_t column = 0;
         for (; column + kTileColumns * kLanes <= m.width; column += kTileColumns * kLanes)
-            mix_tile<kTileColumns>(m, row, rows, column);
-        for (; column + kLanes <= m.width; column += kLanes) mix_tile<1>(m, row, rows, column);
+            mix_tile<kDtype, kTileColumns>(m, row, rows, column);
+        for (; column + kLanes <= m.width; column += kLanes) mix_tile<kDtype, 1>(m, row, rows, column);
         for (; column < m.width; ++column)
             for (int64_t r = row; r < row + rows; ++r)
                 for (int64_t i = 0; i < m.count; ++i)
-                    m.out[r * m.width + column] += m.shares[r * m.share_stride + i] * m.values[i * m.value_stride + column];
+                    m.out[r * m.out_stride + column] +=
+                        m.shares[r * m.share_stride + i] * float_at<kDtype>(m.values, i * m.value_stride + column);
     }
 }
 

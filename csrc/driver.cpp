@@ -2,6 +2,7 @@
 #include "driver.h"
 
 #include <algorithm>
+#include <array>
 
 #include "threads.h"
 
@@ -12,6 +13,10 @@ namespace {
 constexpr int64_t kThreadedRounding = 1 << 22;
 // This much of a float matrix stays in the level-2 cache while rows pass over it, beside as much that is on its way.
 constexpr int64_t kMatrixBytes = 1 << 17;
+
+float* attention_scratch(int64_t width) {
+    return static_cast<float*>(buffer(Buffer::kScratch, kQueryRows * (2 * width + kKeyRun) * 4));
+}
 
 }  // namespace
 
@@ -36,14 +41,27 @@ void run(const Kernel& kernel, const RotateJob& job, int threads) {
 void run(const Kernel& kernel, const AttendJob& job, int threads) {
     const Heads& h = job.heads;
     const int64_t rows = h.tokens * (h.queries / h.shared), blocks = ceil_div(rows, kQueryRows);
-    const int64_t heads = h.sequences * h.shared, bytes = kQueryRows * (2 * h.width + kKeyRun) * 4;
+    const int64_t heads = h.sequences * h.shared;
 #pragma omp parallel for num_threads(team(threads, heads * rows * job.length * h.width)) schedule(dynamic)
     for (int64_t item = 0; item < heads * blocks; ++item) {
         // The last tokens see the most keys, so they go first.
         const int64_t head = item / blocks, first = (blocks - 1 - item % blocks) * kQueryRows;
-        auto* scratch = static_cast<float*>(buffer(Buffer::kScratch, bytes));
+        float* scratch = attention_scratch(h.width);
         kernel.attend(job, head / h.shared, head % h.shared, first, std::min(kQueryRows, rows - first), scratch);
     }
+}
+
+void run(const Kernel& kernel, const PagedJob& job, int threads) {
+    std::vector<std::array<int64_t, 4>> items;
+    for (int64_t sequence = 0; sequence < job.sequences; ++sequence) {
+        const int64_t rows = (job.starts[sequence + 1] - job.starts[sequence]) * (job.heads / job.shared);
+        for (int64_t shared = 0; shared < job.shared; ++shared)
+            for (int64_t end = rows; end > 0; end -= kQueryRows)
+                items.push_back({sequence, shared, end - std::min(end, kQueryRows), std::min(end, kQueryRows)});
+    }
+#pragma omp parallel for num_threads(usable_threads(threads)) schedule(dynamic)
+    for (size_t i = 0; i < items.size(); ++i)
+        kernel.attend_pages(job, items[i][0], items[i][1], items[i][2], items[i][3], attention_scratch(job.width));
 }
 
 void run(const Kernel& kernel, const RoundJob& job, int threads) {

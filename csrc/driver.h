@@ -39,6 +39,7 @@ void run_norm(const Kernel&, const Norm&, const float* x, int64_t rows, int64_t 
 void run(const Kernel&, const FloatJob&, int threads);
 void run(const Kernel&, const RotateJob&, int threads);
 void run(const Kernel&, const AttendJob&, int threads);
+void run(const Kernel&, const PagedJob&, int threads);
 void run(const Kernel&, const RoundJob&, int threads);
 void run(const Kernel&, const SolveJob&, int threads);
 

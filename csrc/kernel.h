@@ -109,6 +109,16 @@ struct AttendJob {
     float* out;  // [sequence][token][query head][width]
 };
 
+// Causal attention on the bfloat16 pages of vLLM's CPU backend. A sequence's queries are its last tokens.
+struct PagedJob {
+    const uint16_t* queries;  // [token][head][width]
+    const uint16_t* cache;    // [page][shared head]: keys as [width][token], then values as [token][width]
+    uint16_t* out;
+    const int32_t *starts, *lengths, *table;  // for each sequence: its first query, its keys, and its pages
+    int64_t sequences, heads, shared, width, page, query_stride, page_stride, table_stride;
+    float scale;
+};
+
 // Weights to codes, with one scale for each run of `group_size`. The scales are floats that `scale_dtype` holds.
 struct RoundJob {
     const void* weights;
@@ -146,6 +156,7 @@ struct Kernel {
     void (*rotate)(const RotateJob&, int64_t sequence, int64_t token);
     // `scratch` holds kQueryRows * (2 * width + kKeyRun) floats.
     void (*attend)(const AttendJob&, int64_t sequence, int64_t shared, int64_t first_row, int64_t rows, float* scratch);
+    void (*attend_pages)(const PagedJob&, int64_t sequence, int64_t shared, int64_t first_row, int64_t rows, float* scratch);
     void (*round_group)(const RoundJob&, int64_t group);
     void (*solve_strip)(const SolveJob&, int64_t strip);
 };

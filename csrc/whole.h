@@ -10,8 +10,8 @@ namespace {
 
 template <class W8A8, class W8A16, class Fp8>
 constexpr Kernel kernel_of() {
-    return {product<W8A8>(), product<W8A16>(), product<Fp8>(), dots,   widen,       gate,
-            add_share,       normalise,        rotate,         attend, round_group, solve_strip};
+    return {product<W8A8>(), product<W8A16>(), product<Fp8>(), dots, widen, gate, add_share, normalise, rotate, attend,
+            attend_pages, round_group, solve_strip};
 }
 
 }  // namespace

@@ -81,6 +81,35 @@ def test_attention(kernel, tokens, past, group, width, seen):
     assert_close(actual, expected.transpose(1, 2).flatten(2))
 
 
+@given(
+    lengths=st.lists(st.tuples(st.integers(0, 40), st.integers(0, 400)), min_size=1, max_size=3),
+    page=st.sampled_from([32, 96, 128, 160]),
+    group=st.integers(1, 5),
+)
+def test_attention_on_pages(kernel, lengths, page, group):
+    torch.manual_seed(0)
+    width, counts = 32, torch.tensor([new for new, _ in lengths])
+    queries = torch.randn(int(counts.sum()) + 1, 3 * group, width).bfloat16()[:, : 2 * group]
+    cache, table = torch.full((42, 2, 2, page * width), torch.nan).bfloat16(), torch.randperm(42).view(3, 14).int()
+    starts, expected = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int(), []
+    for (new, past), pages, start in zip(lengths, table, starts, strict=False):
+        keys, values = torch.randn(2, 2, past + new, width).bfloat16()
+        for token in range(past + new):
+            slots = cache[pages[token // page]]
+            slots[:, 0, token % page :: page] = keys[:, token]
+            slots[:, 1].view(2, page, width)[:, token % page] = values[:, token]
+        arguments = (one.double()[None] for one in (queries[start : start + new].transpose(0, 1), keys, values))
+        mask = torch.ones(new, past + new).tril(past).bool()
+        expected.append(scaled_dot_product_attention(*arguments, mask, scale=0.3, enable_gqa=True)[0].transpose(0, 1))
+
+    out, totals = torch.empty(queries.shape, dtype=torch.bfloat16), torch.tensor(list(map(sum, lengths))).int()
+    arguments = kernel, queries, cache.view(42, 2, page, -1), starts
+    floats.attend_pages(*arguments, totals, table, 0.3, out)
+    torch.testing.assert_close(out[:-1].double(), torch.cat(expected), atol=1e-5, rtol=2**-8)
+    with pytest.raises(ValueError, match="no such page"):
+        floats.attend_pages(*arguments, totals + 1, table + 42, 0.3, out)
+
+
 def test_attention_takes_huge_scores_and_does_not_hide_nan(kernel):
     keys, values = torch.linspace(-1e4, 1e4, 300).view(1, 1, 300, 1).repeat(1, 1, 1, 2), torch.randn(1, 1, 300, 2)
     projected = torch.tensor([1.0, -1.0, torch.nan]).view(1, 3, 1).repeat(1, 1, 6)

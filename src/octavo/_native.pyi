@@ -45,6 +45,17 @@ def attend(
     out: _Array,
     threads: int,
 ) -> None: ...
+def attend_pages(
+    kernel: str,
+    queries: _Array,
+    cache: _Array,
+    starts: _Array,
+    lengths: _Array,
+    table: _Array,
+    scale: float,
+    out: _Array,
+    threads: int,
+) -> None: ...
 def round_weight(
     kernel: str,
     weight: Tensor,

@@ -57,5 +57,20 @@ def attend(
     return out
 
 
+def attend_pages(
+    kernel: str,
+    queries: Tensor,
+    cache: Tensor,
+    starts: Tensor,
+    lengths: Tensor,
+    table: Tensor,
+    scale: float,
+    out: Tensor,
+) -> None:
+    """Causal attention on vLLM's cache, which `csrc/kernel.h` describes."""
+    arrays = to_dlpack(queries), to_dlpack(cache), to_dlpack(starts), to_dlpack(lengths), to_dlpack(table.contiguous())
+    _native.attend_pages(kernel, *arrays, scale, to_dlpack(out), get_num_threads())
+
+
 def _arrays(norm: Norm) -> tuple[Any, float, float]:
     return to_dlpack(norm.gains), norm.offset, norm.epsilon

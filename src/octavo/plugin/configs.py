@@ -11,11 +11,10 @@ from vllm.model_executor.layers.quantization.compressed_tensors import schemes
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 from vllm.model_executor.layers.quantization.inc import INCConfig
 from vllm.model_executor.layers.quantization.utils.gptq_utils import get_linear_quant_method
-from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod, VocabParallelEmbedding
 from vllm.platforms import PlatformEnum
 
 from octavo.kernels import choice
-from octavo.plugin import experts, linear
+from octavo.plugin import experts, floats, linear
 
 
 def register() -> None:
@@ -25,13 +24,6 @@ def register() -> None:
     register_quantization_config("inc")(AutoRound)
     for name in "auto_gptq", "gptq", "gptq_marlin":
         register_quantization_config(name)(GPTQ)
-
-
-def _with_head(layer: Any, stock: Any) -> Any:
-    """A tied head is the embedding itself, so that gets the method too."""
-    plain = isinstance(layer, VocabParallelEmbedding) and (stock is None or type(stock) is UnquantizedEmbeddingMethod)
-    emulated = choice.chosen().startswith("avx") and choice.chosen() != "avx512bf16"
-    return linear.OctavoHead() if plain and emulated and torch.get_default_dtype().itemsize == 2 else stock
 
 
 class CompressedTensors(CompressedTensorsConfig):
@@ -47,7 +39,7 @@ class CompressedTensors(CompressedTensorsConfig):
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         ours = self._experts(layer, prefix) if isinstance(layer, RoutedExperts) and experts.are_plain(layer) else None
-        return ours or _with_head(layer, super().get_quant_method(layer, prefix))
+        return ours or floats.adopt(layer, super().get_quant_method(layer, prefix))
 
     def _experts(self, layer: Any, prefix: str) -> Any:
         self._add_fused_moe_to_target_scheme_map()
@@ -79,7 +71,7 @@ class GPTQ(auto_gptq.AutoGPTQConfig):
                 return auto_gptq.get_moe_quant_method(self, layer, prefix, _gptq_experts)
             if isinstance(layer, LinearBase):
                 return get_linear_quant_method(self, layer, prefix, linear.OctavoGPTQMethod)
-        return _with_head(layer, super().get_quant_method(layer, prefix))
+        return floats.adopt(layer, super().get_quant_method(layer, prefix))
 
 
 class AutoRound(INCConfig):
@@ -89,6 +81,6 @@ class AutoRound(INCConfig):
         # The stock reader also looks for a float layer under this name.
         kept = (self.extra_config or {}).get(f"model.{prefix}", {}).get("bits", 8) >= 16
         if not found or kept or not (found.is_wna16_int and found.is_gptq and found.bits == 8 and found.sym):
-            return _with_head(layer, super().get_quant_method(layer, prefix))
+            return floats.adopt(layer, super().get_quant_method(layer, prefix))
         config = auto_gptq.AutoGPTQConfig(8, found.group_size, False, True, False, {}, {})
         return _gptq_experts(config, layer.moe_config) if routed else linear.OctavoGPTQMethod(config)

@@ -10,7 +10,6 @@ from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
     CompressedTensorsW8A8Fp8,
     CompressedTensorsW8A8Int8,
 )
-from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 from vllm.scalar_type import scalar_types
 
 from octavo.plugin import operators
@@ -76,13 +75,3 @@ class OctavoW8A8(_RoundsActivations, CompressedTensorsW8A8Int8):
 
 class OctavoFP8(_RoundsActivations, CompressedTensorsW8A8Fp8):
     pass
-
-
-class OctavoHead(UnquantizedEmbeddingMethod):
-    """The output head in 16 bits, for a CPU that has no instructions for them."""
-
-    def process_weights_after_loading(self, layer: nn.Module) -> None:
-        """The stock one packs a second copy for oneDNN."""
-
-    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return operators.head(x, layer.weight, bias)
