@@ -37,7 +37,7 @@ SCHEMES = {
     "FP8": ["--scheme", "fp8"],
 }
 LLAMA_SETTINGS = [["-fa", "0"], ["-fa", "1"], ["-fa", "1", "-ctk", "q8_0", "-ctv", "q8_0"]]
-# Tokens in, tokens out and prompts. The first lengths are vLLM's default.
+# Tokens in, tokens out and prompts. The first lengths are vLLM's default, and settle the float model's dtype.
 VLLM_WORK = (1024, 128, 8), (256, 32, 32), (256, 256, 16)
 # In one process. Otherwise vLLM's scheduler spins on a core that its worker needs, which slows every model.
 VLLM_SETTINGS = {
@@ -163,12 +163,12 @@ def in_vllm(program: Path, source: Path, folder: Path) -> Ratios:
         return json.loads((folder / "rate.json").read_text())["tokens_per_second"]
 
     common.quantize(source, folder / "a", *SCHEMES["W8A8"], "--no-verify")
-    head("Tokens in, out; prompts", "bfloat16", "float32", "W8A8 with the plugin", "Ratio")
-    ratios = {}
+    head("Tokens in, out; prompts", "Float", "W8A8 with the plugin", "Ratio")
+    ratios, dtypes = {}, ["bfloat16", "float32"]
     for work in VLLM_WORK:
-        ours, *floats = rate(folder / "a", "auto", work), *(rate(source, one, work) for one in ("bfloat16", "float32"))
-        ratio = ratios[f"{work[0]} in, {work[1]} out"] = ours / max(floats)
-        row("{}, {}; {}".format(*work), *(f"{one:.0f}" for one in (*floats, ours)), f"{ratio:.2f}")
+        ours, (theirs, dtype) = rate(folder / "a", "auto", work), max((rate(source, one, work), one) for one in dtypes)
+        ratios[f"{work[0]} in, {work[1]} out"], dtypes = ours / theirs, [dtype]
+        row("{}, {}; {}".format(*work), f"{theirs:.0f} ({dtype})", f"{ours:.0f}", f"{ours / theirs:.2f}")
     return ratios
 
 

@@ -98,13 +98,15 @@ void attend(const AttendJob& job, int64_t sequence, int64_t shared, int64_t firs
         for (int64_t i = 0; i < width; ++i) run.queries[r * width + i] = query[i] * job.scale;
     }
 
-    // A few rows wait for memory, so they stream keys and then values. More rows have time to fetch the values.
-    const bool few = rows <= kTileRows;
-    for (int64_t start = begin; start < end; start += kKeyRun) {
-        const int64_t count = least(kKeyRun, end - start);
+    // Values are fetched while keys are worked on, and the next keys while values are. A few rows only wait for
+    // memory, which short runs keep evenly busy.
+    const int64_t step = rows <= kTileRows ? kKeyRun / 4 : kKeyRun;
+    for (int64_t start = begin; start < end; start += step) {
+        const int64_t count = least(step, end - start);
         const float *keys = h.keys.at(sequence, shared, start), *values = h.values.at(sequence, shared, start);
+        for (int64_t at = 0; start == begin && at < count * width * 4; at += 64) prefetch(address_of(keys) + at);
         const FloatJob product = {run.queries, keys, Dtype::kFloat32, run.scores, rows, width, kKeyRun, h.keys.token_stride};
-        dot_columns<Dtype::kFloat32>(product, 0, count, few ? address_of(keys) + kStreamAhead : address_of(values));
+        dot_columns<Dtype::kFloat32>(product, 0, count, address_of(values));
         for (int64_t r = 0; r < rows; ++r) {
             if (job.mask) {
                 float* __restrict scores = run.scores + r * kKeyRun;
@@ -113,7 +115,7 @@ void attend(const AttendJob& job, int64_t sequence, int64_t shared, int64_t firs
             }
             run.weigh(r, count, visible(token(r)) - start);
         }
-        mix<Dtype::kFloat32>({run.scores, values, run.sums, rows, count, width, kKeyRun, h.values.token_stride, width, few});
+        mix<Dtype::kFloat32>({run.scores, values, run.sums, rows, count, width, kKeyRun, h.values.token_stride, width}, address_of(keys) + count * h.keys.token_stride * 4);
     }
 
     for (int64_t r = 0; r < rows; ++r) {
@@ -135,16 +137,20 @@ void attend_pages(const PagedJob& job, int64_t sequence, int64_t shared, int64_t
         const uint16_t* query = job.queries + token(r) * job.query_stride + column(r);
         for (int64_t i = 0; i < width; ++i) run.queries[r * width + i] = float_at<kDtype>(query, i) * job.scale;
     }
+    const auto keys_at = [&](int64_t start) {
+        return job.cache + job.table[sequence * job.table_stride + start / page] * job.page_stride + shared * 2 * page * width;
+    };
+    for (int64_t at = 0; at < least(page, kKeyRun) * width * 2; at += 64) prefetch(address_of(keys_at(0)) + at);
     for (int64_t start = 0, count; start < visible(rows - 1); start += count) {
-        const int64_t number = job.table[sequence * job.table_stride + start / page], place = start % page;
-        const uint16_t *keys = job.cache + number * job.page_stride + shared * 2 * page * width, *values = keys + page * width;
+        const int64_t place = start % page;
+        const uint16_t *keys = keys_at(start), *values = keys + page * width;
         count = least(least(kKeyRun, page - place), visible(rows - 1) - start);
         // A page is whole vectors long, and what lies past its last token is given no share.
         const int64_t padded = (count + kLanes - 1) / kLanes * kLanes;
         std::memset(run.scores, 0, rows * kKeyRun * 4);
-        mix<kDtype>({run.queries, keys + place, run.scores, rows, width, padded, width, page, kKeyRun, true});
+        mix<kDtype>({run.queries, keys + place, run.scores, rows, width, padded, width, page, kKeyRun}, address_of(values));
         for (int64_t r = 0; r < rows; ++r) run.weigh(r, count, visible(r) - start);
-        mix<kDtype>({run.scores, values + place * width, run.sums, rows, count, width, kKeyRun, width, width, true});
+        mix<kDtype>({run.scores, values + place * width, run.sums, rows, count, width, kKeyRun, width, width}, address_of(keys_at(least(start + count, visible(rows - 1) - 1))));
     }
     for (int64_t r = 0; r < rows; ++r) {
         uint16_t* out = job.out + token(r) * job.heads * width + column(r);

@@ -16,6 +16,12 @@ struct Lookahead {
     int64_t stride;
 };
 
+// The passes over a matrix share the fetching of as many bytes from `ahead`.
+template <Dtype kDtype>
+Lookahead shared_among(int64_t passes, uintptr_t ahead) {
+    return {ahead, int64_t(kTileColumns * kLanes * size_of(kDtype) + passes - 1) / passes};
+}
+
 template <Dtype kDtype, int kColumns, int kRows = kTileRows>
 void dot_tile(const FloatJob& job, int64_t row, int rows, int64_t column, Lookahead& next) {
     if constexpr (kRows > 1)
@@ -51,11 +57,10 @@ void dot_tile(const FloatJob& job, int64_t row, int rows, int64_t column, Lookah
                 out[r * job.n + c] += x[r * k + i] * float_at<kDtype>(job.matrix, (column + c) * stride + i);
 }
 
-// The passes over these columns share the fetching of as many bytes from `ahead`.
 template <Dtype kDtype>
 void dot_columns(const FloatJob& job, int64_t first, int64_t end, uintptr_t ahead) {
     const int64_t passes = (job.rows + kTileRows - 1) / kTileRows;
-    Lookahead next = {ahead, int64_t(kTileColumns * kLanes * size_of(kDtype) + passes - 1) / passes};
+    Lookahead next = shared_among<kDtype>(passes, ahead);
     for (int64_t pass = 0, row = 0; pass < passes; ++pass) {
         const int rows = int((job.rows - row) / (passes - pass));
         int64_t column = first;
@@ -81,19 +86,17 @@ struct Mix {
     const void* values;
     float* out;
     int64_t rows, count, width, share_stride, value_stride, out_stride;
-    bool streams;  // the values come from memory
 };
 
 template <Dtype kDtype, int kVectors, int kRows = kTileRows>
-void mix_tile(const Mix& job, int64_t row, int rows, int64_t column) {
+void mix_tile(const Mix& job, int64_t row, int rows, int64_t column, Lookahead& next) {
     if constexpr (kRows > 1)
-        if (rows < kRows) return mix_tile<kDtype, kVectors, kRows - 1>(job, row, rows, column);
+        if (rows < kRows) return mix_tile<kDtype, kVectors, kRows - 1>(job, row, rows, column, next);
     const Mix m = job;
-    const int64_t fetched = m.streams && row == 0 && column == 0 ? m.width * size_of(kDtype) : 0;
     Floats sums[kRows][kVectors] = {};
-    for (int64_t i = 0; i < m.count; ++i) {
-        for (int64_t at = 0; at < fetched; at += 64)
-            prefetch(address_of(m.values) + i * m.value_stride * size_of(kDtype) + at + kStreamAhead);
+    uintptr_t ahead = next.ahead;
+    for (int64_t i = 0; i < m.count; ++i, ahead += next.stride) {
+        for (size_t line = 0; line < kVectors * kLanes * size_of(kDtype); line += 64) prefetch(ahead + line);
         Floats values[kVectors];
 #pragma GCC unroll 8
         for (int v = 0; v < kVectors; ++v) values[v] = floats_at<kDtype>(m.values, i * m.value_stride + column + v * kLanes);
@@ -102,6 +105,7 @@ void mix_tile(const Mix& job, int64_t row, int rows, int64_t column) {
 #pragma GCC unroll 8
             for (int v = 0; v < kVectors; ++v) sums[r][v] += values[v] * m.shares[(row + r) * m.share_stride + i];
     }
+    next.ahead = ahead;
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r)
 #pragma GCC unroll 8
@@ -112,13 +116,14 @@ void mix_tile(const Mix& job, int64_t row, int rows, int64_t column) {
 }
 
 template <Dtype kDtype>
-void mix(const Mix& m) {
+void mix(const Mix& m, uintptr_t ahead) {
+    Lookahead next = shared_among<kDtype>((m.rows + kTileRows - 1) / kTileRows, ahead);
     for (int64_t row = 0; row < m.rows; row += kTileRows) {
         const int rows = int(least(kTileRows, m.rows - row));
         int64_t column = 0;
         for (; column + kTileColumns * kLanes <= m.width; column += kTileColumns * kLanes)
-            mix_tile<kDtype, kTileColumns>(m, row, rows, column);
-        for (; column + kLanes <= m.width; column += kLanes) mix_tile<kDtype, 1>(m, row, rows, column);
+            mix_tile<kDtype, kTileColumns>(m, row, rows, column, next);
+        for (; column + kLanes <= m.width; column += kLanes) mix_tile<kDtype, 1>(m, row, rows, column, next);
         for (; column < m.width; ++column)
             for (int64_t r = row; r < row + rows; ++r)
                 for (int64_t i = 0; i < m.count; ++i)

@@ -24,6 +24,9 @@ struct Shape {
     using Total = std::conditional_t<P::Rounding::kExact, uint32_t, float>;
 };
 
+// How far a lone tile, which waits for memory, fetches ahead of itself.
+constexpr int kStreamAhead = 16384;
+
 // One segment of one panel, against a few rows.
 template <class P>
 struct Tile {
@@ -132,7 +135,7 @@ void multiply(const Job& job, int64_t panel, int64_t first, int64_t count, void*
     for (int64_t segment = 0; segment < segments; ++segment) {
         tile.codes = job.codes + (panel * segments + segment) * bytes;
         tile.scales = job.scales + (panel * job.groups + segment / job.parts) * S::kPanel;
-        tile.ahead = address_of(tile.codes) + (tiles == 1 ? 4 * kStreamAhead : bytes);
+        tile.ahead = address_of(tile.codes) + (tiles == 1 ? kStreamAhead : bytes);
         for (int i = 0, row = 0; i < tiles; ++i) {
             const int rows = (int(count) - row) / (tiles - i);
             tile.words = job.words + (segment * job.rows + first + row) * job.steps;

@@ -55,9 +55,6 @@ inline To bits_as(From from) {
 
 inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
-// How far a loop that waits for memory fetches ahead of itself, in bytes.
-constexpr int kStreamAhead = 4096;
-
 // Addresses to fetch are integers, because they may run past the end of an array.
 inline uintptr_t address_of(const void* data) { return reinterpret_cast<uintptr_t>(data); }
 inline void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }

@@ -74,14 +74,6 @@ def test_stock_int8_is_a_risk_only_without_vnni(quantized, monkeypatch):
         assert damage.ids(octavo.check(quantized("qwen3"), gpu="cpu", vllm="0.32.0"), "warning") == warnings
 
 
-def test_the_plugin_is_not_called_faster_where_float32_has_wider_vectors(install, quantized, monkeypatch):
-    install("vllm-0.32.0+cpu", "octavo-1")
-    for more, speed in ((), "faster"), (["avx512f"], "unknown"), (["avx512f", "avx512_vnni"], "faster"):
-        cpu = hardware.Hardware("this CPU", "cpu", 16 << 30, features=frozenset(["avx2", *more]))
-        monkeypatch.setattr(hardware, "this_cpu", lambda cpu=cpu: cpu)
-        assert octavo.check(quantized("qwen3"), gpu="cpu")["speed"] == speed
-
-
 def test_damage_is_refused_but_an_edited_template_is_not(install, cli, quantized, tmp_path, out):
     install("vllm-0.35.0", card="NVIDIA L4, 8.9, 23034 MiB")
     result = cli("serve", damage.damaged(quantized(), out, "nan-scale"))

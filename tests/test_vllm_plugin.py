@@ -117,3 +117,14 @@ def test_bench_reads_real_runs_and_explains_a_real_crash(tmp_path):
     whole, stock = answers(call("command.py", requests, tmp_path))
     assert whole["ok"] and all(whole["speedup"].values()) and whole["checkpoint"]["peak_bytes"] > 3e8
     assert not stock["ok"] and stock["original"]["throughput"] and "install Octavo" in stock["checkpoint"]["failure"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("model_type", ["qwen3", "llama"])  # the second has a tied head
+def test_our_attention_and_head_over_several_pages(tmp_path, model_type, monkeypatch):
+    monkeypatch.setenv("OCTAVO_KERNEL", "avx2")
+    source = tiny.save(tmp_path / "source", model_type, max_position_embeddings=512, **WIDE)
+    (checkpoint,), prompt = made(source, tmp_path, {"w8a16": {"scheme": "w8a16"}}), tiny.token_ids(300)[0].tolist()
+    results = attempt([checkpoint], prompt, tmp_path, plugin=True, max_model_len=512, max_num_batched_tokens=100)
+    assert distance(answers(results)[0], checkpoint, prompt) < 0.05
+    assert all(f"{part} runs on Octavo's avx2" in results[0][1].read_text() for part in ("Attention", "The head"))

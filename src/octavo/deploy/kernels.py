@@ -111,8 +111,6 @@ KERNELS = (
            source=f"{_ORACLE}/int_wna16.py"),
 
     # CPU
-    Kernel(name="Octavo", speed="unknown", platforms="cpu", formats=PACKED, evidence="ran", source="Octavo's plugin",
-           when=lambda c: plugged(c) and saturates(c) and "avx512f" in c.target.hardware.features),
     Kernel(name="Octavo", speed="faster", platforms="cpu", formats=PACKED, when=plugged, evidence="ran",
            source="Octavo's plugin"),
     Kernel(name="oneDNN int8 with AMX", speed="faster", platforms="cpu", formats=CT, schemes="w8a8", when=has_amx,

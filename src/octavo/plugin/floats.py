@@ -28,6 +28,7 @@ class OctavoHead(UnquantizedEmbeddingMethod):
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
         """The stock one packs a second copy for oneDNN."""
+        operators.announce("The head")
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return operators.head(x, layer.weight, bias)
@@ -39,7 +40,7 @@ def _is_plain(attention: Any) -> bool:
 
 
 class OctavoAttention(CPUAttentionBackendImpl):
-    """The stock kernel does not fetch the cache ahead, so in decoding it reads at under half of memory's speed."""
+    """The stock kernel reads the cache at half of memory's speed, and is the largest cost of decoding a batch."""
 
     def forward(
         self,
@@ -59,6 +60,7 @@ class OctavoAttention(CPUAttentionBackendImpl):
         )
         if not ours or any(one is not None for one in rest.values()):
             return super().forward(layer, query, key, value, kv_cache, step, output, **rest)
+        operators.announce("Attention")
         places = step.query_start_loc, step.seq_lens, step.block_table
         floats.attend_pages(choice.chosen(), query, kv_cache, *places, self.scale, output)
         return output

@@ -22,12 +22,12 @@ def from_words(words: Tensor, width: int) -> Tensor:
 
 
 @cache
-def _announce(scheme: str) -> None:
-    log.info("%s runs on Octavo's %s kernel. %s=0 turns that off.", scheme, choice.chosen(), PLUGIN_SWITCH)
+def announce(part: str) -> None:
+    log.info("%s runs on Octavo's %s kernel. %s=0 turns that off.", part, choice.chosen(), PLUGIN_SWITCH)
 
 
 def pack(codes: Tensor, scales: Tensor, scheme: str, input_scale: Tensor | None = None) -> cpu.Linear:
-    _announce(scheme)
+    announce(scheme)
     return cpu.Linear(packing.pack(QuantizedWeight(codes, scales, _SCHEMES[scheme], input_scale)))
 
 
