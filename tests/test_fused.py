@@ -135,6 +135,11 @@ def test_a_float_mask_and_a_cast_model(pair):
     assert tiny.error(ours, stock) < 0.05
 
 
+def test_torch_compile_gives_the_same(pair):
+    for model in pair():
+        assert torch.equal(torch.compile(model, backend="eager")(IDS).logits, model(IDS).logits)
+
+
 def test_a_model_can_be_copied_and_pickled(pair):
     ours, _ = pair("qwen3_moe")
     expected, copies = ours(IDS).logits, [copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))]

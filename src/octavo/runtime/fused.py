@@ -15,7 +15,7 @@ from octavo.kernels import choice, cpu, floats, onednn
 from octavo.models.experts import Experts
 from octavo.models.families import ATTENTION, Family
 from octavo.runtime import growth
-from octavo.runtime.modules import QuantizedLinear
+from octavo.runtime.modules import QuantizedLinear, untraced
 
 _ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh", "GELUActivation": "gelu"}
 # Arguments that reach attention and mean nothing to it.
@@ -59,6 +59,7 @@ class _Forward:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, module=weakref.ref(state["module"]))
 
+    @untraced
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module()
         # We pass the children by, which would lose a hook on one, or an adapter in its place.

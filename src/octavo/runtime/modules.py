@@ -1,15 +1,27 @@
 """The modules that stand in for transformers' own in a loaded model."""
 
-from collections.abc import Iterable
-from typing import cast
+from collections.abc import Callable, Iterable
+from functools import wraps
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from octavo.kernels import choice, cpu, floats, packing
 from octavo.models import cache
 from octavo.scheme import Scheme
 from octavo.weight import QuantizedWeight, limit, to_codes
+
+
+def untraced(method: Callable[..., Any]) -> Callable[..., Any]:
+    """torch.compile must call a native kernel, not trace it. Its own decorator takes seconds to import."""
+
+    @wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (torch.compiler.disable(method) if is_compiling() else method)(*args, **kwargs)
+
+    return call
 
 
 class QuantizedLinear(nn.Module):
@@ -27,6 +39,7 @@ class QuantizedLinear(nn.Module):
         self.register_buffer("codes", self.packed.codes)
         self.bias = bias
 
+    @untraced
     def forward(self, x: Tensor) -> Tensor:
         return self.product(x)
 
@@ -83,6 +96,7 @@ class StoredLinear(nn.Linear):
         self.weight, self.kernel = weight, choice.chosen()
         self.register_parameter("bias", bias)
 
+    @untraced
     def forward(self, x: Tensor) -> Tensor:
         logits = floats.linear(self.kernel, x, self.weight)
         return logits if self.bias is None else logits + self.bias
