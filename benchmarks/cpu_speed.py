@@ -38,7 +38,7 @@ SCHEMES = {
 }
 LLAMA_SETTINGS = [["-fa", "0"], ["-fa", "1"], ["-fa", "1", "-ctk", "q8_0", "-ctv", "q8_0"]]
 # Tokens in, tokens out and prompts. The first lengths are vLLM's default, and settle the float model's dtype.
-VLLM_WORK = (1024, 128, 8), (256, 32, 32), (256, 256, 16)
+VLLM_WORK = (1024, 128, 8), (256, 256, 16)
 # In one process. Otherwise vLLM's scheduler spins on a core that its worker needs, which slows every model.
 VLLM_SETTINGS = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -94,7 +94,7 @@ def generate(model: Any) -> tuple[float, float]:
             pass
 
     ids, started = timing._prompts(model, 1, PROMPT), time.perf_counter()
-    lengths = {"min_new_tokens": NEW + 1, "max_new_tokens": NEW + 1}
+    lengths = {"max_new_tokens": NEW + 1, "eos_token_id": None}
     model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, streamer=Clock(), **lengths)
     return PROMPT / (times[1] - started), NEW / (times[-1] - times[1])
 
@@ -102,7 +102,9 @@ def generate(model: Any) -> tuple[float, float]:
 def llama(program: Path, gguf: Path, setting: list[str]) -> tuple[float, ...]:
     command = program, "-m", gguf, "-t", choice.threads(), "-r", 1, "-o", "json", *setting
     tests = ("-p", PROMPT, "-n", 0), ("-p", 0, "-n", NEW, "-d", PROMPT)
-    return tuple(json.loads(common.run(*command, *test).stdout)[0]["avg_ts"] for test in tests)
+    runs = [subprocess.run([*map(str, (*command, *test))], capture_output=True) for test in tests]
+    # Some models crash with an 8-bit cache.
+    return tuple(0 if run.returncode else json.loads(run.stdout)[0]["avg_ts"] for run in runs)
 
 
 def against_llama(program: Path, source: Path, folder: Path, rounds: int) -> list[tuple[float, float]]:
@@ -192,7 +194,9 @@ def main() -> None:
     parser.add_argument("models", nargs="+")
     parser.add_argument("--vllm", type=Path)
     parser.add_argument("--plot", type=Path, default=Path("cpu.png"))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--rounds", type=int, default=9, help="against llama.cpp; a third as many after the first model"
+    )
     args = parser.parse_args()
     sources = {Path(model).name: fetch(locate(model)).folder for model in args.models}
 
@@ -202,7 +206,8 @@ def main() -> None:
         ratios = charts["W8A8 against llama.cpp's Q8_0"] = {}
         head("Tokens a second", "", "Octavo", "llama.cpp", "Ratio")
         for name, source in sources.items():
-            rates = against_llama(args.llama_bench, source, Path(scratch), args.rounds)
+            rounds = max(1, args.rounds // 3) if ratios else args.rounds
+            rates = against_llama(args.llama_bench, source, Path(scratch), rounds)
             for phase, (ours, theirs) in zip(("prefill", "decoding"), rates, strict=True):
                 ratios[f"{name}, {phase}"] = ours / theirs
                 row(name, phase, f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}")

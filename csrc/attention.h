@@ -27,7 +27,7 @@ void rotate(const RotateJob& job, int64_t sequence, int64_t token) {
         if (norm.gains) normalise(norm, head, h.width, head);
         turn(head, job.cos + angles, job.sin + angles, job.turned);
         if (i < h.queries) continue;
-        const int64_t place = job.start + token;
+        const int64_t place = h.length - h.tokens + token;
         std::memcpy(h.keys.at(sequence, i - h.queries, place), head, h.width * 4);
         std::memcpy(h.values.at(sequence, i - h.queries, place), head + h.shared * h.width, h.width * 4);
     }
@@ -79,14 +79,14 @@ void attend(const AttendJob& job, int64_t sequence, int64_t shared, int64_t firs
     const auto token = [&](int64_t r) { return (first + r) / group; };
     const auto column = [&](int64_t r) { return (shared * group + (first + r) % group) * width; };
     const auto mask = [&](int64_t t) { return job.mask + sequence * job.mask_stride + t * job.mask_row_stride; };
-    const auto visible = [&](int64_t t) { return job.causal ? least(t + 1, job.length) : job.length; };
+    const auto visible = [&](int64_t t) { return job.causal ? least(t + 1, h.length) : h.length; };
 
     int64_t begin = 0, end = visible(token(rows - 1));
     if (job.mask) {
         begin = end, end = 0;
         for (int64_t t = token(0); t <= token(rows - 1); ++t) {
             const uint8_t* seen = mask(t);
-            int64_t low = 0, high = job.length;
+            int64_t low = 0, high = h.length;
             while (low < begin && !seen[low]) ++low;
             while (high > end && !seen[high - 1]) --high;
             begin = low, end = high;

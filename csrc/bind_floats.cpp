@@ -2,22 +2,6 @@
 #include "binding.h"
 
 namespace octavo {
-namespace {
-
-template <class T>
-using Strided = nb::ndarray<T, nb::ndim<4>, nb::device::cpu>;
-// Gains, their offset and the epsilon.
-using NormParts = std::tuple<Array<const float, 1>, float, float>;
-
-void float_linear(const std::string& name, Rows<const float> x, nb::ndarray<nb::ndim<2>, nb::c_contig, nb::device::cpu> weight,
-                  Rows<float> out, int threads) {
-    const int64_t n = weight.shape(0), k = weight.shape(1), rows = count_rows(x, k);
-    require(threads > 0 && count_rows(out, n) == rows, "the output needs one row for each row of the input");
-    const FloatJob job = {x.data(), weight.data(), dtype_of(weight.dtype()), out.data(), rows, k, n, k};
-    const Kernel& kernel = find_kernel(name);
-    nb::gil_scoped_release unlocked;
-    if (rows) run(kernel, job, threads);
-}
 
 Norm norm_of(const std::optional<NormParts>& parts, int64_t width) {
     if (!parts) return {};
@@ -26,57 +10,75 @@ Norm norm_of(const std::optional<NormParts>& parts, int64_t width) {
     return {gains.data(), offset, epsilon};
 }
 
+Heads heads_of(float* projected, int64_t sequences, int64_t tokens, int64_t row, const Strided<float>& keys,
+               const Strided<float>& values) {
+    const int64_t shared = keys.shape(1), width = keys.shape(3);
+    for (int i = 0; i < 4; ++i) require(keys.shape(i) == values.shape(i), "keys and values must have one shape");
+    require(int64_t(keys.shape(0)) == sequences, "the cache holds another number of sequences than the input");
+    require(shared > 0 && width > 1 && keys.stride(3) == 1 && values.stride(3) == 1, "each head must be contiguous");
+    const int64_t queries = row / width - 2 * shared;
+    require(row % (shared * width) == 0 && queries > 0, "the projections do not fit the keys");
+    const auto states = [](const Strided<float>& a) { return States{a.data(), a.stride(0), a.stride(1), a.stride(2)}; };
+    return {projected, states(keys), states(values), sequences, tokens, queries, shared, width, int64_t(keys.shape(2))};
+}
+
+RotateJob rotate_job(const Heads& h, const Rotation& rotation) {
+    const auto& [query_norm, key_norm, cos, sin] = rotation;
+    const int64_t turned = cos.shape(2);
+    for (int i = 0; i < 3; ++i) require(cos.shape(i) == sin.shape(i), "cos and sin must have one shape");
+    require(cos.shape(0) == 1 || int64_t(cos.shape(0)) == h.sequences, "each sequence needs its angles");
+    require(int64_t(cos.shape(1)) == h.tokens && turned % 2 == 0 && turned <= h.width, "the angles do not fit the heads");
+    require(h.length >= h.tokens, "the keys need room for the new tokens");
+    return {h, norm_of(query_norm, h.width), norm_of(key_norm, h.width), cos.data(), sin.data(), cos.shape(0) == 1, turned};
+}
+
+AttendJob attend_job(const Heads& h, const Sight& sight, float* out) {
+    const auto& [given, causal, scale] = sight;
+    if (!given) return {h, scale, causal, nullptr, 0, 0, out};
+    const Strided<const bool>& mask = *given;
+    const auto spans = [&](int i, int64_t size) { return mask.shape(i) == 1 || int64_t(mask.shape(i)) == size; };
+    const auto stride = [&](int i) { return mask.shape(i) == 1 ? 0 : mask.stride(i); };
+    require(spans(0, h.sequences) && spans(1, 1) && spans(2, h.tokens) && int64_t(mask.shape(3)) == h.length,
+            "the attention mask does not fit the input and the cache");
+    require(h.length == 1 || mask.stride(3) == 1, "each row of the mask must be contiguous");
+    return {h, scale, false, reinterpret_cast<const uint8_t*>(mask.data()), stride(0), stride(2), out};
+}
+
+namespace {
+
+void float_linear(const std::string& name, Rows<const float> x, nb::ndarray<nb::ndim<2>, nb::c_contig, nb::device::cpu> weight,
+                  Rows<float> out, int threads) {
+    const int64_t n = weight.shape(0), k = weight.shape(1), rows = count_rows(x, k);
+    require(count_rows(out, n) == rows, "the output needs one row for each row of the input");
+    const FloatJob job = {x.data(), weight.data(), dtype_of(weight.dtype()), out.data(), rows, k, n, k};
+    const Kernel& kernel = find_kernel(name);
+    nb::gil_scoped_release unlocked;
+    if (rows) run(kernel, job, threads);
+}
+
 void norm(const std::string& name, Rows<const float> x, NormParts parts, Rows<float> out, int threads) {
     const int64_t width = std::get<0>(parts).size(), rows = count_rows(x, width);
-    require(threads > 0 && count_rows(out, width) == rows, "the output needs one row for each row of the input");
+    require(count_rows(out, width) == rows, "the output needs one row for each row of the input");
     const Kernel& kernel = find_kernel(name);
     const Norm norm = norm_of(parts, width);
     nb::gil_scoped_release unlocked;
     run_norm(kernel, norm, x.data(), rows, width, out.data(), threads);
 }
 
-Heads heads_of(const Array<float, 3>& projected, const Strided<float>& keys, const Strided<float>& values) {
-    const int64_t sequences = projected.shape(0), shared = keys.shape(1), width = keys.shape(3);
-    for (int i = 0; i < 4; ++i) require(keys.shape(i) == values.shape(i), "keys and values must have one shape");
-    require(int64_t(keys.shape(0)) == sequences, "the cache holds another number of sequences than the input");
-    require(shared > 0 && width > 1 && keys.stride(3) == 1 && values.stride(3) == 1, "each head must be contiguous");
-    const int64_t queries = int64_t(projected.shape(2)) / width - 2 * shared;
-    require(projected.shape(2) % (shared * width) == 0 && queries > 0, "the projections do not fit the keys");
-    const auto states = [](const Strided<float>& a) { return States{a.data(), a.stride(0), a.stride(1), a.stride(2)}; };
-    return {projected.data(), states(keys), states(values), sequences, int64_t(projected.shape(1)), queries, shared, width};
-}
-
-void rotate(const std::string& name, Array<float, 3> projected, std::optional<NormParts> query_norm,
-            std::optional<NormParts> key_norm, Array<const float, 3> cos, Array<const float, 3> sin, Strided<float> keys,
-            Strided<float> values, int threads) {
-    const Heads h = heads_of(projected, keys, values);
-    const int64_t turned = cos.shape(2), start = int64_t(keys.shape(2)) - h.tokens;
-    for (int i = 0; i < 3; ++i) require(cos.shape(i) == sin.shape(i), "cos and sin must have one shape");
-    require(cos.shape(0) == 1 || int64_t(cos.shape(0)) == h.sequences, "each sequence needs its angles");
-    require(int64_t(cos.shape(1)) == h.tokens && turned % 2 == 0 && turned <= h.width, "the angles do not fit the heads");
-    require(threads > 0 && start >= 0, "the keys need room for the new tokens");
-    const RotateJob job = {h, norm_of(query_norm, h.width), norm_of(key_norm, h.width), cos.data(), sin.data(),
-                           cos.shape(0) == 1, turned, start};
+void rotate(const std::string& name, Array<float, 3> projected, Strided<float> keys, Strided<float> values,
+            Rotation rotation, int threads) {
+    const Heads h = heads_of(projected.data(), projected.shape(0), projected.shape(1), projected.shape(2), keys, values);
+    const RotateJob job = rotate_job(h, rotation);
     const Kernel& kernel = find_kernel(name);
     nb::gil_scoped_release unlocked;
     run(kernel, job, threads);
 }
 
-void attend(const std::string& name, Array<float, 3> projected, Strided<float> keys, Strided<float> values,
-            std::optional<Strided<const bool>> mask, bool causal, float scale, Array<float, 3> out, int threads) {
-    const Heads h = heads_of(projected, keys, values);
-    require(threads > 0 && out.shape(0) == projected.shape(0) && count_rows(out, h.queries * h.width) == h.sequences * h.tokens,
-            "the output has the wrong shape");
-    AttendJob job = {h, int64_t(keys.shape(2)), scale, causal && !mask, nullptr, 0, 0, out.data()};
-    if (mask) {
-        const auto spans = [&](int i, int64_t size) { return mask->shape(i) == 1 || int64_t(mask->shape(i)) == size; };
-        require(spans(0, h.sequences) && spans(1, 1) && spans(2, h.tokens) && int64_t(mask->shape(3)) == job.length,
-                "the attention mask does not fit the input and the cache");
-        require(job.length == 1 || mask->stride(3) == 1, "each row of the mask must be contiguous");
-        job.mask = reinterpret_cast<const uint8_t*>(mask->data());
-        job.mask_stride = mask->shape(0) == 1 ? 0 : mask->stride(0);
-        job.mask_row_stride = mask->shape(2) == 1 ? 0 : mask->stride(2);
-    }
+void attend(const std::string& name, Array<float, 3> projected, Strided<float> keys, Strided<float> values, Sight sight,
+            Rows<float> out, int threads) {
+    const Heads h = heads_of(projected.data(), projected.shape(0), projected.shape(1), projected.shape(2), keys, values);
+    require(count_rows(out, h.queries * h.width) == h.sequences * h.tokens, "the output has the wrong shape");
+    const AttendJob job = attend_job(h, sight, out.data());
     const Kernel& kernel = find_kernel(name);
     nb::gil_scoped_release unlocked;
     run(kernel, job, threads);
@@ -90,7 +92,7 @@ void attend_pages(const std::string& name, nb::ndarray<nb::ndim<3>, nb::device::
     const int64_t pages = cache.shape(0), shared = cache.shape(1), page = cache.shape(2), columns = table.shape(1);
     for (const auto dtype : {queries.dtype(), cache.dtype(), out.dtype()})
         require(dtype_of(dtype) == Dtype::kBfloat16, "paged attention takes bfloat16");
-    require(threads > 0 && count_rows(out, width) == tokens * heads, "the output has the wrong shape");
+    require(count_rows(out, width) == tokens * heads, "the output has the wrong shape");
     require(queries.stride(2) == 1 && (heads == 1 || queries.stride(1) == width), "a token's queries must be contiguous");
     require(int64_t(cache.shape(3)) == 2 * width && shared > 0 && heads % shared == 0, "the queries do not fit the cache");
     require(page > 0 && page % 16 == 0 && cache.stride(3) == 1 && cache.stride(2) == 2 * width &&
@@ -118,10 +120,9 @@ void define_floats(nb::module_& module) {
     // A converted copy of an array that is written would swallow the result.
     module.def("float_linear", float_linear, "kernel"_a, "x"_a, "weight"_a, "out"_a.noconvert(), "threads"_a);
     module.def("norm", norm, "kernel"_a, "x"_a, "norm"_a, "out"_a.noconvert(), "threads"_a);
-    module.def("rotate", rotate, "kernel"_a, "projected"_a.noconvert(), "query_norm"_a.none(), "key_norm"_a.none(),
-               "cos"_a, "sin"_a, "keys"_a.noconvert(), "values"_a.noconvert(), "threads"_a);
-    module.def("attend", attend, "kernel"_a, "projected"_a, "keys"_a, "values"_a, "mask"_a.none(), "causal"_a, "scale"_a,
-               "out"_a.noconvert(), "threads"_a);
+    module.def("rotate", rotate, "kernel"_a, "projected"_a.noconvert(), "keys"_a.noconvert(), "values"_a.noconvert(),
+               "rotation"_a, "threads"_a);
+    module.def("attend", attend, "kernel"_a, "projected"_a, "keys"_a, "values"_a, "sight"_a, "out"_a.noconvert(), "threads"_a);
     module.def("attend_pages", attend_pages, "kernel"_a, "queries"_a, "cache"_a, "starts"_a, "lengths"_a, "table"_a,
                "scale"_a, "out"_a.noconvert(), "threads"_a);
 }

@@ -1,5 +1,8 @@
 // Quantized layers, as objects that are checked once and keep their arrays alive.
+#include <algorithm>
+
 #include "binding.h"
+#include "threads.h"
 
 namespace octavo {
 namespace {
@@ -36,9 +39,9 @@ Output output_of(nb::dlpack::dtype dtype) {
     return dtype_of(dtype) == Dtype::kFloat32 ? Output::kFloat32 : Output::kBfloat16;
 }
 
-Input input_of(const Rows<>& x, int64_t k, const Rows<>& out, int64_t n, int threads) {
+Input input_of(const Rows<>& x, int64_t k, const Rows<>& out, int64_t n) {
     const Input input = {x.data(), dtype_of(x.dtype()), count_rows(x, k)};
-    require(threads > 0 && count_rows(out, n) == input.rows, "the output needs one row for each row of the input");
+    require(count_rows(out, n) == input.rows, "the output needs one row for each row of the input");
     return input;
 }
 
@@ -60,7 +63,7 @@ struct Linear {
     int64_t k() const { return layer[0].k; }
 
     void run(Rows<> x, Rows<> out, int threads) const {
-        const Input input = input_of(x, k(), out, n, threads);
+        const Input input = input_of(x, k(), out, n);
         const Output output = output_of(out.dtype());
         for (const Parts& one : arrays) require(output != Output::kSums || std::get<1>(one) == "w8a8", "only W8A8 has integer sums");
         nb::gil_scoped_release unlocked;
@@ -86,7 +89,7 @@ struct Mlps {
 
     void run(Rows<> x, Rows<> out, int threads) const {
         const auto& [first, down] = linears[0];
-        const Input input = input_of(x, first.k(), out, down.n, threads);
+        const Input input = input_of(x, first.k(), out, down.n);
         const Output output = output_of(out.dtype());
         require(mlps.size() == 1 && output != Output::kSums, "this takes one MLP, and gives floats");
         nb::gil_scoped_release unlocked;
@@ -95,7 +98,7 @@ struct Mlps {
 
     void route(Rows<> x, Array<const int64_t, 2> choices, Array<const float, 2> shares, Rows<> out, int threads) const {
         const auto& [first, down] = linears[0];
-        const Input input = input_of(x, first.k(), out, down.n, threads);
+        const Input input = input_of(x, first.k(), out, down.n);
         require(output_of(out.dtype()) == Output::kFloat32, "experts are summed in float32");
         require(int64_t(choices.shape(0)) == input.rows && shares.shape(0) == choices.shape(0) && shares.shape(1) == choices.shape(1),
                 "each row needs its choices, and a share for each");
@@ -105,6 +108,35 @@ struct Mlps {
         run_experts(*first.kernel, mlps, activation, input, routing, static_cast<float*>(out.data()), threads);
     }
 };
+
+// A dense block: x plus `multiplier` times the attention of its norm, and then the same with the MLP.
+void block(const Linear& project, const Linear& output, const Mlps& mlps, std::pair<NormParts, NormParts> norms,
+           float multiplier, Array<const float, 3> x, Strided<float> keys, Strided<float> values, Rotation rotation,
+           Sight sight, Rows<float> out, int threads) {
+    const Kernel& kernel = *project.kernel;
+    const auto& [first, down] = mlps.linears[0];
+    const int64_t width = project.k(), rows = count_rows(x, width), size = rows * width;
+    require(count_rows(out, width) == rows && output.n == width && first.k() == width && down.n == width, "the widths differ");
+    auto* normed = static_cast<float*>(buffer(Buffer::kBlock, (2 * size + rows * (output.k() + project.n)) * 4));
+    float *added = normed + size, *mixed = added + size, *projected = mixed + rows * output.k();
+    const Heads heads = heads_of(projected, x.shape(0), x.shape(1), project.n, keys, values);
+    require(heads.queries * heads.width == output.k(), "the heads do not fit the output layer");
+    const RotateJob rotate = rotate_job(heads, rotation);
+    const AttendJob attend = attend_job(heads, sight, mixed);
+    const Norm before = norm_of(norms.first, width), between = norm_of(norms.second, width);
+
+    nb::gil_scoped_release unlocked;
+    std::copy_n(x.data(), size, out.data());
+    run_norm(kernel, before, x.data(), rows, width, normed, threads);
+    run_linear(kernel, project.layer, {normed, Dtype::kFloat32, rows}, projected, Output::kFloat32, threads);
+    run(kernel, rotate, threads);
+    run(kernel, attend, threads);
+    run_linear(kernel, output.layer, {mixed, Dtype::kFloat32, rows}, added, Output::kFloat32, threads);
+    kernel.add_share(added, multiplier, size, out.data());
+    run_norm(kernel, between, out.data(), rows, width, normed, threads);
+    run_mlp(kernel, mlps.mlps[0], mlps.activation, {normed, Dtype::kFloat32, rows}, added, Output::kFloat32, threads);
+    kernel.add_share(added, multiplier, size, out.data());
+}
 
 }  // namespace
 
@@ -121,6 +153,8 @@ void define_layers(nb::module_& module) {
         .def(nb::init<std::vector<std::pair<Linear, Linear>>, unsigned>())
         .def("run", &Mlps::run, "x"_a, "out"_a.noconvert(), "threads"_a)
         .def("route", &Mlps::route, "x"_a, "choices"_a, "shares"_a, "out"_a.noconvert(), "threads"_a);
+    module.def("block", block, "project"_a, "output"_a, "mlps"_a, "norms"_a, "multiplier"_a, "x"_a, "keys"_a.noconvert(),
+               "values"_a.noconvert(), "rotation"_a, "sight"_a, "out"_a.noconvert(), "threads"_a);
 }
 
 }  // namespace octavo

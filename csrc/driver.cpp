@@ -42,7 +42,7 @@ void run(const Kernel& kernel, const AttendJob& job, int threads) {
     const Heads& h = job.heads;
     const int64_t rows = h.tokens * (h.queries / h.shared), blocks = ceil_div(rows, kQueryRows);
     const int64_t heads = h.sequences * h.shared;
-#pragma omp parallel for num_threads(team(threads, heads * rows * job.length * h.width)) schedule(dynamic)
+#pragma omp parallel for num_threads(team(threads, heads * rows * h.length * h.width)) schedule(dynamic)
     for (int64_t item = 0; item < heads * blocks; ++item) {
         // The last tokens see the most keys, so they go first.
         const int64_t head = item / blocks, first = (blocks - 1 - item % blocks) * kQueryRows;

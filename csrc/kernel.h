@@ -81,19 +81,19 @@ struct States {
 struct Heads {
     float* projected;  // [sequence][token]: the heads of the queries, of the keys and of the values
     States keys, values;
-    int64_t sequences, tokens, queries, shared, width;  // `shared` is the number of heads of keys
+    int64_t sequences, tokens, queries, shared, width, length;  // `shared` and `length` count the keys' heads and tokens
     __attribute__((always_inline)) float* row(int64_t sequence, int64_t token) const {
         return projected + (sequence * tokens + token) * (queries + 2 * shared) * width;
     }
 };
 
-// Normalises and turns the projected queries and keys in place, then stores keys and values from token `start` on.
+// Normalises and turns the projected queries and keys in place, then fills the last tokens of the keys and values.
 struct RotateJob {
     Heads heads;
     Norm query_norm, key_norm;  // without gains, there is none
     const float *cos, *sin;     // [sequence][token][turned]
     bool shared_angles;         // they have one sequence, for all
-    int64_t turned, start;
+    int64_t turned;
 };
 
 // Attention takes this many rows of queries against this many keys at a time, which fit the level-1 cache by turns.
@@ -101,7 +101,6 @@ constexpr int64_t kQueryRows = 30, kKeyRun = 128;
 
 struct AttendJob {
     Heads heads;
-    int64_t length;  // of the keys
     float scale;
     bool causal;          // token i sees keys 0 to i; never with a mask
     const uint8_t* mask;  // [sequence][token][length], or null

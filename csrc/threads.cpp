@@ -32,7 +32,7 @@ thread_local bool released;
 }  // namespace
 
 // Unlike the caller's own affinity, OpenMP's count is still right when it has bound each thread to one core.
-int usable_threads(int wanted) { return wanted == 1 ? 1 : std::min({wanted, limit.load(), omp_get_num_procs()}); }
+int usable_threads(int wanted) { return wanted <= 1 ? 1 : std::min({wanted, limit.load(), omp_get_num_procs()}); }
 #else
 int usable_threads(int) { return 1; }
 #endif

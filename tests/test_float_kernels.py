@@ -53,7 +53,7 @@ def test_the_rotary_embedding(kernel, tokens, half, rest, normed, each):
     q[..., :turned], k[..., :turned] = apply_rotary_pos_emb(q[..., :turned], k[..., :turned], *angles.double())
 
     room = torch.zeros(2, 2, 2, tokens + 7, width)
-    floats.rotate(kernel, projected, norms, tuple(angles), *room[:, :, :, : tokens + 3])
+    floats.rotate(kernel, projected, *room[:, :, :, : tokens + 3], floats.Rotation(norms, *angles))
     assert_close(split(projected, 2, width)[0], q)
     assert_close(room, torch.nn.functional.pad(torch.stack([k, v]), (0, 0, 3, 4)))
 
@@ -77,7 +77,7 @@ def test_attention(kernel, tokens, past, group, width, seen):
     }.get(seen)
     arguments = split(projected, 2, width)[0], keys.double(), values.double(), mask
     expected = scaled_dot_product_attention(*arguments, is_causal=seen == "causal", scale=0.3, enable_gqa=True)
-    actual = floats.attend(kernel, projected, keys, values, mask, seen == "causal", 0.3)
+    actual = floats.attend(kernel, projected, keys, values, floats.Sight(mask, seen == "causal", 0.3))
     assert_close(actual, expected.transpose(1, 2).flatten(2))
 
 
@@ -113,7 +113,7 @@ def test_attention_on_pages(kernel, lengths, page, group):
 def test_attention_takes_huge_scores_and_does_not_hide_nan(kernel):
     keys, values = torch.linspace(-1e4, 1e4, 300).view(1, 1, 300, 1).repeat(1, 1, 1, 2), torch.randn(1, 1, 300, 2)
     projected = torch.tensor([1.0, -1.0, torch.nan]).view(1, 3, 1).repeat(1, 1, 6)
-    found = floats.attend(kernel, projected, keys, values, None, False, 1.0)[0]
+    found = floats.attend(kernel, projected, keys, values, floats.Sight(None, False, 1.0))[0]
     assert torch.equal(found[:2], values[0, 0, [-1, 0]]) and found[2].isnan().all()
 
 
@@ -122,10 +122,16 @@ def test_shapes_that_do_not_fit_are_refused(kernel):
     for call, message in {
         lambda: floats.linear(kernel, projected, torch.randn(3, 25)): "24 wide",
         lambda: floats.normalise(kernel, projected, floats.Norm(torch.ones(8), 0, 0)): "24 wide",
-        lambda: floats.rotate(kernel, projected, [], tuple(angles), keys[:, :, :3], keys[:, :, :3]): "need room",
-        lambda: floats.rotate(kernel, projected, [], tuple(angles[:, :, :3]), keys, keys): "angles do not fit",
-        lambda: floats.attend(kernel, projected, keys, keys[:, :, 1:], None, True, 1): "one shape",
-        lambda: floats.attend(kernel, projected, keys, keys, torch.ones(1, 1, 4, 5) > 0, True, 1): "mask does not",
+        lambda: floats.rotate(
+            kernel, projected, keys[:, :, :3], keys[:, :, :3], floats.Rotation([], *angles)
+        ): "need room",
+        lambda: floats.rotate(
+            kernel, projected, keys, keys, floats.Rotation([], *angles[:, :, :3])
+        ): "angles do not fit",
+        lambda: floats.attend(kernel, projected, keys, keys[:, :, 1:], floats.Sight(None, True, 1)): "one shape",
+        lambda: floats.attend(
+            kernel, projected, keys, keys, floats.Sight(torch.ones(1, 1, 4, 5) > 0, True, 1)
+        ): "mask does not",
     }.items():
         with pytest.raises(ValueError, match=message):
             call()

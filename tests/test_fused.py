@@ -11,7 +11,6 @@ import torch
 from transformers import DynamicCache
 
 import octavo
-from octavo.kernels import floats
 from octavo.models import walk
 from octavo.models.families import FAMILIES
 from octavo.models.source import locate
@@ -62,14 +61,12 @@ def test_every_family_generates_the_same(pair, model_type, padded):
 @pytest.mark.parametrize("model_type", PLAIN)
 def test_generation_takes_the_quick_way_throughout(pair, model_type, monkeypatch):
     ours, _ = pair(model_type)
-    kinds = "RMSNorm", "MLP", "Attention", "Experts"
-    for kind in {type(module) for module in ours.model.layers.modules() if type(module).__name__.endswith(kinds)}:
-        if not kind.__name__.endswith("RMSNorm"):
+    whole = not model_type.endswith(("moe", "mixtral", "gemma3_text"))
+    for kind in {type(module) for module in ours.model.layers.modules()}:
+        if kind.__name__.endswith(("MLP", "Attention", "Experts", *["DecoderLayer"] * whole)):
             monkeypatch.setattr(kind, "forward", None)
     monkeypatch.setattr(DynamicCache, "update", None)
-    calls, normalise = [], floats.normalise
-    monkeypatch.setattr(floats, "normalise", lambda *args: calls.append(1) or normalise(*args))
-    assert generated(ours).shape[0] == 12 and len(calls) >= 12 * 2 * len(ours.model.layers)
+    assert generated(ours).shape[0] == 12
 
 
 @pytest.mark.parametrize("model_type", ["qwen3", "gemma3_text"])
@@ -117,7 +114,8 @@ def test_two_copies_of_a_cache_do_not_write_over_each_other(pair, how):
 def test_hooks_adapters_and_eager_attention_are_honoured(pair):
     results = []
     for model in pair():
-        first, second, _ = model.model.layers
+        first, second, third = model.model.layers
+        third.mlp.gate_proj.forward = third.mlp.up_proj.forward
         first.self_attn.q_norm.register_forward_hook(lambda module, args, output: 3 * output)
         first.mlp.up_proj.register_forward_pre_hook(lambda module, args: (-args[0],))
         second.self_attn.v_proj = torch.nn.Sequential(second.self_attn.v_proj, torch.nn.Tanh())
@@ -126,6 +124,11 @@ def test_hooks_adapters_and_eager_attention_are_honoured(pair):
         results.append((logits, torch.stack(model(IDS, output_attentions=True).attentions)))
     for ours, stock in zip(*results, strict=True):
         assert_same(ours, stock)
+
+
+@pytest.mark.parametrize("model_type", tiny.DECODERS)
+def test_a_prompt_too_long_for_the_whole_block(pair, model_type):
+    assert_same(*(model(IDS.repeat(1, 3)).logits for model in pair(model_type)))
 
 
 def test_a_float_mask_and_a_cast_model(pair):

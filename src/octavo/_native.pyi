@@ -5,6 +5,8 @@ from torch import Tensor
 # A DLPack capsule, which is used up by one call.
 _Array = Any
 _Norm = tuple[_Array, float, float]
+_Rotation = tuple[_Norm | None, _Norm | None, _Array, _Array]
+_Sight = tuple[_Array | None, bool, float]
 
 SOLVE_COLUMNS: int
 
@@ -23,25 +25,21 @@ def usable_threads(wanted: int, /) -> int: ...
 def layout(kernel: str, scheme: str) -> tuple[int, int, int]: ...
 def float_linear(kernel: str, x: _Array, weight: _Array, out: _Array, threads: int) -> None: ...
 def norm(kernel: str, x: _Array, norm: _Norm, out: _Array, threads: int) -> None: ...
-def rotate(
-    kernel: str,
-    projected: _Array,
-    query_norm: _Norm | None,
-    key_norm: _Norm | None,
-    cos: _Array,
-    sin: _Array,
-    keys: _Array,
-    values: _Array,
-    threads: int,
-) -> None: ...
+def rotate(kernel: str, projected: _Array, keys: _Array, values: _Array, rotation: _Rotation, threads: int) -> None: ...
 def attend(
-    kernel: str,
-    projected: _Array,
+    kernel: str, projected: _Array, keys: _Array, values: _Array, sight: _Sight, out: _Array, threads: int
+) -> None: ...
+def block(
+    project: Linear,
+    output: Linear,
+    mlps: Mlps,
+    norms: tuple[_Norm, _Norm],
+    multiplier: float,
+    x: _Array,
     keys: _Array,
     values: _Array,
-    mask: _Array | None,
-    causal: bool,
-    scale: float,
+    rotation: _Rotation,
+    sight: _Sight,
     out: _Array,
     threads: int,
 ) -> None: ...

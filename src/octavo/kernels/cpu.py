@@ -13,6 +13,7 @@ from torch.utils.dlpack import to_dlpack
 
 from octavo import _native
 from octavo.kernels import onednn
+from octavo.kernels.floats import Norm, Rotation, Sight
 from octavo.kernels.packing import Packed
 
 # In the order of `csrc/kernel.h`.
@@ -68,6 +69,35 @@ class Mlps:
 def linear(x: Tensor, packed: Packed) -> Tensor:
     """`x @ weight.T + bias`, with the activations rounded as the scheme says."""
     return Linear(packed)(x)
+
+
+def block(
+    layers: tuple[Linear, Linear, Mlps],
+    norms: tuple[Norm, Norm],
+    multiplier: float,
+    x: Tensor,
+    cache: tuple[Tensor, Tensor],
+    rotation: Rotation,
+    sight: Sight,
+) -> Tensor:
+    """A dense block as one call. The layers are attention's input, its output and the MLP."""
+    x, (project, output, mlps), (keys, values) = x.contiguous(), layers, cache
+    out = torch.empty_like(x)
+    _native.block(
+        project.native,
+        output.native,
+        mlps.native,
+        (norms[0].arrays(), norms[1].arrays()),
+        multiplier,
+        to_dlpack(x),
+        to_dlpack(keys),
+        to_dlpack(values),
+        rotation.arrays(),
+        sight.arrays(),
+        to_dlpack(out),
+        get_num_threads(),
+    )
+    return out
 
 
 def _arrays(part: Packed) -> tuple[Any, ...]:

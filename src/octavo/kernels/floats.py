@@ -16,6 +16,32 @@ class Norm(NamedTuple):
     offset: float
     epsilon: float
 
+    def arrays(self) -> tuple[Any, float, float]:
+        return to_dlpack(self.gains), self.offset, self.epsilon
+
+
+class Rotation(NamedTuple):
+    """What happens to queries and keys after their projection."""
+
+    norms: list[Norm]  # the queries' and the keys', or none
+    cos: Tensor
+    sin: Tensor
+
+    def arrays(self) -> tuple[Any, Any, Any, Any]:
+        query, key = map(Norm.arrays, self.norms) if self.norms else (None, None)
+        return query, key, to_dlpack(self.cos.contiguous()), to_dlpack(self.sin.contiguous())
+
+
+class Sight(NamedTuple):
+    """As the arguments of torch's `scaled_dot_product_attention`. One boolean mask serves all heads."""
+
+    mask: Tensor | None
+    causal: bool
+    scale: float
+
+    def arrays(self) -> tuple[Any, bool, float]:
+        return None if self.mask is None else to_dlpack(self.mask), self.causal, self.scale
+
 
 def linear(kernel: str, x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T`, without a float32 copy of a 16-bit weight."""
@@ -28,32 +54,25 @@ def linear(kernel: str, x: Tensor, weight: Tensor) -> Tensor:
 def normalise(kernel: str, x: Tensor, norm: Norm) -> Tensor:
     x = x.contiguous()
     out = torch.empty_like(x)
-    _native.norm(kernel, to_dlpack(x), _arrays(norm), to_dlpack(out), get_num_threads())
+    _native.norm(kernel, to_dlpack(x), norm.arrays(), to_dlpack(out), get_num_threads())
     return out
 
 
-def rotate(
-    kernel: str, projected: Tensor, norms: list[Norm], angles: tuple[Tensor, Tensor], keys: Tensor, values: Tensor
-) -> None:
+def rotate(kernel: str, projected: Tensor, keys: Tensor, values: Tensor, rotation: Rotation) -> None:
     """Normalise and turn the queries in place, and fill the last tokens of `keys` and `values`.
 
     `projected` is [batch, tokens, queries and keys and values]; keys and values are [batch, heads, length, width].
-    There are two norms, the queries' and the keys', or none.
     """
-    cos, sin = angles
-    query_norm, key_norm = map(_arrays, norms) if norms else (None, None)
-    arrays = to_dlpack(cos.contiguous()), to_dlpack(sin.contiguous()), to_dlpack(keys), to_dlpack(values)
-    _native.rotate(kernel, to_dlpack(projected), query_norm, key_norm, *arrays, get_num_threads())
+    arrays = to_dlpack(projected), to_dlpack(keys), to_dlpack(values)
+    _native.rotate(kernel, *arrays, rotation.arrays(), get_num_threads())
 
 
-def attend(
-    kernel: str, projected: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool, scale: float
-) -> Tensor:
-    """As torch's `scaled_dot_product_attention`, with the heads side by side. One boolean mask serves them all."""
+def attend(kernel: str, projected: Tensor, keys: Tensor, values: Tensor, sight: Sight) -> Tensor:
+    """Gives the heads side by side."""
     (batch, tokens, width), shape = projected.shape, keys.shape
     out = projected.new_empty((batch, tokens, width - 2 * shape[1] * shape[3]))
-    arrays = to_dlpack(projected), to_dlpack(keys), to_dlpack(values), None if mask is None else to_dlpack(mask)
-    _native.attend(kernel, *arrays, causal, scale, to_dlpack(out), get_num_threads())
+    arrays = to_dlpack(projected), to_dlpack(keys), to_dlpack(values)
+    _native.attend(kernel, *arrays, sight.arrays(), to_dlpack(out), get_num_threads())
     return out
 
 
@@ -70,7 +89,3 @@ def attend_pages(
     """Causal attention on vLLM's cache, which `csrc/kernel.h` describes."""
     arrays = to_dlpack(queries), to_dlpack(cache), to_dlpack(starts), to_dlpack(lengths), to_dlpack(table.contiguous())
     _native.attend_pages(kernel, *arrays, scale, to_dlpack(out), get_num_threads())
-
-
-def _arrays(norm: Norm) -> tuple[Any, float, float]:
-    return to_dlpack(norm.gains), norm.offset, norm.epsilon

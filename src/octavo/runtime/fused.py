@@ -1,4 +1,4 @@
-"""Quicker `forward`s for a block's norms, attention, MLP and experts.
+"""Quicker `forward`s for a block and its norms, attention, MLP and experts.
 
 In decoding, the dozens of small torch operations around the products take as long as the products. Here each module is
 a few native calls. It keeps its class, children and parameters, and its own `forward` runs whenever ours could differ.
@@ -6,6 +6,7 @@ a few native calls. It keeps its class, children and parameters, and its own `fo
 
 import weakref
 from collections.abc import Iterable
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -18,15 +19,18 @@ from octavo.runtime import growth
 from octavo.runtime.modules import QuantizedLinear, untraced
 
 _ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh", "GELUActivation": "gelu"}
-# Arguments that reach attention and mean nothing to it.
-_IDLE = frozenset(
-    "position_ids use_cache return_dict output_attentions output_hidden_states output_router_logits".split()  # noqa: SIM905
-)
+# The arguments of attention that we take, and those that reach it and mean nothing to it.
+_UNDERSTOOD = {"position_embeddings", "attention_mask", "cache", "past_key_values", "position_ids", "use_cache"}
+_UNDERSTOOD |= {"return_dict", "output_attentions", "output_hidden_states", "output_router_logits"}
+_DENSE_BLOCK = {"input_layernorm", "self_attn", "post_attention_layernorm", "mlp"}
+# With more rows, calls from Python cost next to nothing, and the whole block's buffers would be large.
+_BLOCK_ROWS = 64
 
 
 def fuse(family: Family | None, block: nn.Module) -> nn.Module:
     """In an unknown family a module may do anything, so only the experts, which are our own class, are touched."""
-    for name, module in block.named_modules():
+    # Children first, because each forward notes those under it.
+    for name, module in reversed(list(block.named_modules())):
         quick: _Forward | None = None
         if type(module) is Experts:
             quick = _experts(module)
@@ -38,6 +42,8 @@ def fuse(family: Family | None, block: nn.Module) -> nn.Module:
             quick = _mlp(module)
         elif name == ATTENTION and family.plain_attention:
             quick = _Attention(module)
+        elif module is block:
+            quick = _block(block)
         if quick:
             module.forward = quick
     return block
@@ -51,7 +57,11 @@ class _Forward:
         inner = list(module.modules())
         self._hooks = [hooks for one in inner[1:] for hooks in (one._forward_hooks, one._forward_pre_hooks)]
         self._children = [one._modules for one in inner if one._modules]
-        self._fused = [dict(children) for children in self._children]
+        self._attributes = [vars(one) for one in inner[1:]]
+        self._fused = [dict(children) for children in self._children], self._forwards()
+
+    def _forwards(self) -> list[Any]:
+        return list(map(dict.get, self._attributes, repeat("forward")))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"module": self.module()}
@@ -63,7 +73,7 @@ class _Forward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module()
         # We pass the children by, which would lose a hook on one, or an adapter in its place.
-        untouched = not any(self._hooks) and self._children == self._fused
+        untouched = not any(self._hooks) and (self._children, self._forwards()) == self._fused
         result = self.quick(module, *args, **kwargs) if untouched else None
         return type(module).forward(module, *args, **kwargs) if result is None else result
 
@@ -133,31 +143,62 @@ class _Attention(_Forward):
         self.project, self.output = _joined(self.inputs), module.o_proj
         self.norms = [module.q_norm, module.k_norm] if hasattr(module, "q_norm") else []
         self.heads, self.width = module.config.num_key_value_heads, module.head_dim
+        # An attribute of a config is read through two layers of Python.
+        self.settings = vars(module.config)
+
+    def read(self, x: Tensor, kwargs: dict[str, Any]) -> tuple[Any, floats.Rotation, floats.Sight] | None:
+        """The cache and the rest of a call, if it is one that we can take."""
+        module, mask, norms = self.module(), kwargs.get("attention_mask"), [one.forward.of(one) for one in self.norms]
+        plain = kwargs.keys() <= _UNDERSTOOD and self.settings.get("_attn_implementation_internal") == "sdpa"
+        if not plain or x.dtype is not torch.float32 or any(norm.gains.dtype is not x.dtype for norm in norms):
+            return None
+        if mask is not None and not (mask.dtype is torch.bool and mask.shape[1:-2] == (1,) and mask.stride(3) == 1):
+            return None
+        # transformers renamed the argument in 5.24.
+        cache = kwargs["cache"] if "cache" in kwargs else kwargs.get("past_key_values")
+        sight = floats.Sight(mask, x.shape[1] > 1 and module.is_causal, module.scaling)
+        return cache, floats.Rotation(norms, *kwargs["position_embeddings"]), sight
+
+    def extend(self, cache: Any, x: Tensor) -> tuple[Tensor, Tensor] | None:
+        return growth.extend(cache, self.module().layer_idx, x, self.heads, self.width)
 
     def quick(self, module: Any, /, *args: Any, **kwargs: Any) -> tuple[Tensor, None] | None:
-        x, angles, mask = (
-            kwargs.pop(name, None) for name in ("hidden_states", "position_embeddings", "attention_mask")
-        )
-        # transformers renamed the argument in 5.24.
-        cache = kwargs.pop("cache" if "cache" in kwargs else "past_key_values", None)
-        if args or not kwargs.keys() <= _IDLE or module.config._attn_implementation != "sdpa":
+        call = None if args else self.read(x := kwargs.pop("hidden_states"), kwargs)
+        if not call:
             return None
-        norms = [one.forward.of(one) for one in self.norms]
-        if x.dtype is not torch.float32 or any(norm.gains.dtype is not x.dtype for norm in norms):
-            return None
-        if not (mask is None or _is_plain(mask)):
-            return None
-
+        cache, rotation, sight = call
         projected = self.project(x) if self.project else torch.cat([layer(x) for layer in self.inputs], 2)
-        batch, tokens, _ = x.shape
-        grown = growth.extend(cache, module.layer_idx, x, self.heads, self.width)
-        keys, values = grown or x.new_empty(2, batch, self.heads, tokens, self.width)
-        floats.rotate(self.kernel, projected, norms, angles, keys, values)
+        grown = self.extend(cache, x)
+        keys, values = grown or x.new_empty(2, len(x), self.heads, x.shape[1], self.width)
+        floats.rotate(self.kernel, projected, keys, values, rotation)
         if cache is not None and not grown:
             keys, values = (states.float().contiguous() for states in cache.update(keys, values, module.layer_idx))
-        causal = tokens > 1 and module.is_causal
-        return self.output(floats.attend(self.kernel, projected, keys, values, mask, causal, module.scaling)), None
+        return self.output(floats.attend(self.kernel, projected, keys, values, sight)), None
 
 
-def _is_plain(mask: Tensor) -> bool:
-    return mask.dtype is torch.bool and mask.ndim == 4 and mask.shape[1] == 1 and mask.stride(3) == 1
+class _Block(_Forward):
+    """Each product flushes Python's code from the caches, so in decoding even a few calls between them are costly."""
+
+    def __init__(self, block: Any, layers: tuple[cpu.Linear, cpu.Linear, cpu.Mlps]) -> None:
+        super().__init__(block)
+        self.layers, self.attention = layers, block.self_attn.forward
+        self.norms = block.input_layernorm, block.post_attention_layernorm
+        self.multiplier = getattr(block, "residual_multiplier", 1.0)
+
+    def quick(self, module: Any, /, *args: Any, **kwargs: Any) -> Tensor | None:
+        if len(args) != 1 or (x := args[0]).numel() > _BLOCK_ROWS * x.shape[-1]:
+            return None
+        first, second = (one.forward.of(one) for one in self.norms)
+        call = first.gains.dtype is second.gains.dtype is x.dtype and self.attention.read(x, kwargs)
+        cache = call and self.attention.extend(call[0], x)
+        return cpu.block(self.layers, (first, second), self.multiplier, x, cache, *call[1:]) if call and cache else None
+
+
+def _block(block: Any) -> _Block | None:
+    if {name for name, child in block.named_children() if type(child) is not nn.Dropout} != _DENSE_BLOCK:
+        return None
+    attention, mlp = block.self_attn.forward, block.mlp.forward
+    if type(attention) is not _Attention or type(mlp) is not _Mlp:
+        return None
+    output = _joined([attention.output])
+    return _Block(block, (attention.project, output, mlp.mlps)) if attention.project and output else None
