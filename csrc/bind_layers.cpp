@@ -109,14 +109,15 @@ struct Mlps {
     }
 };
 
-// A dense block: x plus `multiplier` times the attention of its norm, and then the same with the MLP.
-void block(const Linear& project, const Linear& output, const Mlps& mlps, std::pair<NormParts, NormParts> norms,
+// x plus `multiplier` times the attention of its norm, and then the same with the MLP. Without an MLP, `out` is twice
+// as long, and its second half gets the input for the caller's.
+void block(const Linear& project, const Linear& output, const Mlps* mlps, std::pair<NormParts, NormParts> norms,
            float multiplier, Array<const float, 3> x, Strided<float> keys, Strided<float> values, Rotation rotation,
            Sight sight, Rows<float> out, int threads) {
     const Kernel& kernel = *project.kernel;
-    const auto& [first, down] = mlps.linears[0];
     const int64_t width = project.k(), rows = count_rows(x, width), size = rows * width;
-    require(count_rows(out, width) == rows && output.n == width && first.k() == width && down.n == width, "the widths differ");
+    require(count_rows(out, width) == (mlps ? rows : 2 * rows) && output.n == width, "the output has the wrong shape");
+    require(!mlps || (mlps->linears[0].first.k() == width && mlps->linears[0].second.n == width), "the MLP does not fit");
     auto* normed = static_cast<float*>(buffer(Buffer::kBlock, (2 * size + rows * (output.k() + project.n)) * 4));
     float *added = normed + size, *mixed = added + size, *projected = mixed + rows * output.k();
     const Heads heads = heads_of(projected, x.shape(0), x.shape(1), project.n, keys, values);
@@ -133,8 +134,9 @@ void block(const Linear& project, const Linear& output, const Mlps& mlps, std::p
     run(kernel, attend, threads);
     run_linear(kernel, output.layer, {mixed, Dtype::kFloat32, rows}, added, Output::kFloat32, threads);
     kernel.add_share(added, multiplier, size, out.data());
-    run_norm(kernel, between, out.data(), rows, width, normed, threads);
-    run_mlp(kernel, mlps.mlps[0], mlps.activation, {normed, Dtype::kFloat32, rows}, added, Output::kFloat32, threads);
+    run_norm(kernel, between, out.data(), rows, width, mlps ? normed : out.data() + size, threads);
+    if (!mlps) return;
+    run_mlp(kernel, mlps->mlps[0], mlps->activation, {normed, Dtype::kFloat32, rows}, added, Output::kFloat32, threads);
     kernel.add_share(added, multiplier, size, out.data());
 }
 
@@ -153,7 +155,7 @@ void define_layers(nb::module_& module) {
         .def(nb::init<std::vector<std::pair<Linear, Linear>>, unsigned>())
         .def("run", &Mlps::run, "x"_a, "out"_a.noconvert(), "threads"_a)
         .def("route", &Mlps::route, "x"_a, "choices"_a, "shares"_a, "out"_a.noconvert(), "threads"_a);
-    module.def("block", block, "project"_a, "output"_a, "mlps"_a, "norms"_a, "multiplier"_a, "x"_a, "keys"_a.noconvert(),
+    module.def("block", block, "project"_a, "output"_a, "mlps"_a.none(), "norms"_a, "multiplier"_a, "x"_a, "keys"_a.noconvert(),
                "values"_a.noconvert(), "rotation"_a, "sight"_a, "out"_a.noconvert(), "threads"_a);
 }
 

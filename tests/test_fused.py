@@ -61,7 +61,7 @@ def test_every_family_generates_the_same(pair, model_type, padded):
 @pytest.mark.parametrize("model_type", PLAIN)
 def test_generation_takes_the_quick_way_throughout(pair, model_type, monkeypatch):
     ours, _ = pair(model_type)
-    whole = not model_type.endswith(("moe", "mixtral", "gemma3_text"))
+    whole = model_type != "gemma3_text"
     for kind in {type(module) for module in ours.model.layers.modules()}:
         if kind.__name__.endswith(("MLP", "Attention", "Experts", *["DecoderLayer"] * whole)):
             monkeypatch.setattr(kind, "forward", None)
@@ -115,6 +115,7 @@ def test_hooks_adapters_and_eager_attention_are_honoured(pair):
     results = []
     for model in pair():
         first, second, third = model.model.layers
+        model(IDS)
         third.mlp.gate_proj.forward = third.mlp.up_proj.forward
         first.self_attn.q_norm.register_forward_hook(lambda module, args, output: 3 * output)
         first.mlp.up_proj.register_forward_pre_hook(lambda module, args: (-args[0],))

@@ -32,7 +32,7 @@ def attend(
 def block(
     project: Linear,
     output: Linear,
-    mlps: Mlps,
+    mlps: Mlps | None,
     norms: tuple[_Norm, _Norm],
     multiplier: float,
     x: _Array,

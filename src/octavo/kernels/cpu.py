@@ -72,7 +72,7 @@ def linear(x: Tensor, packed: Packed) -> Tensor:
 
 
 def block(
-    layers: tuple[Linear, Linear, Mlps],
+    layers: tuple[Linear, Linear, Mlps | None],
     norms: tuple[Norm, Norm],
     multiplier: float,
     x: Tensor,
@@ -80,13 +80,16 @@ def block(
     rotation: Rotation,
     sight: Sight,
 ) -> Tensor:
-    """A dense block as one call. The layers are attention's input, its output and the MLP."""
+    """A block as one call. The layers are attention's input, its output and the MLP.
+
+    Without an MLP, it gives the residual stream and the input for the caller's MLP, stacked.
+    """
     x, (project, output, mlps), (keys, values) = x.contiguous(), layers, cache
-    out = torch.empty_like(x)
+    out = x.new_empty(x.shape if mlps else (2, *x.shape))
     _native.block(
         project.native,
         output.native,
-        mlps.native,
+        mlps.native if mlps else None,
         (norms[0].arrays(), norms[1].arrays()),
         multiplier,
         to_dlpack(x),

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from octavo.kernels import choice, cpu, floats, onednn
 from octavo.models.experts import Experts
@@ -22,7 +23,7 @@ _ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh
 # The arguments of attention that we take, and those that reach it and mean nothing to it.
 _UNDERSTOOD = {"position_embeddings", "attention_mask", "cache", "past_key_values", "position_ids", "use_cache"}
 _UNDERSTOOD |= {"return_dict", "output_attentions", "output_hidden_states", "output_router_logits"}
-_DENSE_BLOCK = {"input_layernorm", "self_attn", "post_attention_layernorm", "mlp"}
+_BLOCKS = [{"input_layernorm", ATTENTION, "post_attention_layernorm", mlp} for mlp in ("mlp", "block_sparse_moe")]
 # With more rows, calls from Python cost next to nothing, and the whole block's buffers would be large.
 _BLOCK_ROWS = 64
 
@@ -50,21 +51,23 @@ def fuse(family: Family | None, block: nn.Module) -> nn.Module:
 
 
 class _Forward:
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, called: nn.Module | None = None) -> None:
+        """`called` is a child that still runs as a module."""
         # Weak, because a cycle would keep each block of a walk in memory until the garbage collector came by.
         self.module: Any = weakref.ref(module)
         self.kernel = choice.chosen()
-        inner = list(module.modules())
+        inner = [one for _, one in module.named_modules({called} if called else None)]
         self._hooks = [hooks for one in inner[1:] for hooks in (one._forward_hooks, one._forward_pre_hooks)]
+        self._unhooked_at: int | None = None
         self._children = [one._modules for one in inner if one._modules]
-        self._attributes = [vars(one) for one in inner[1:]]
+        self._attributes = [] if type(module) is Experts else [vars(one) for one in inner[1:]]
         self._fused = [dict(children) for children in self._children], self._forwards()
 
     def _forwards(self) -> list[Any]:
         return list(map(dict.get, self._attributes, repeat("forward")))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"module": self.module()}
+        return vars(self) | {"module": self.module(), "_unhooked_at": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, module=weakref.ref(state["module"]))
@@ -73,7 +76,10 @@ class _Forward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module()
         # We pass the children by, which would lose a hook on one, or an adapter in its place.
-        untouched = not any(self._hooks) and (self._children, self._forwards()) == self._fused
+        # Every new hook takes a number, so a block's hundreds of experts need a look only after one has.
+        if self._unhooked_at != RemovableHandle.next_id:
+            self._unhooked_at = None if any(self._hooks) else RemovableHandle.next_id
+        untouched = self._unhooked_at is not None and (self._children, self._forwards()) == self._fused
         result = self.quick(module, *args, **kwargs) if untouched else None
         return type(module).forward(module, *args, **kwargs) if result is None else result
 
@@ -179,9 +185,11 @@ class _Attention(_Forward):
 class _Block(_Forward):
     """Each product flushes Python's code from the caches, so in decoding even a few calls between them are costly."""
 
-    def __init__(self, block: Any, layers: tuple[cpu.Linear, cpu.Linear, cpu.Mlps]) -> None:
-        super().__init__(block)
-        self.layers, self.attention = layers, block.self_attn.forward
+    def __init__(self, block: Any, project: cpu.Linear, output: cpu.Linear, mlp: nn.Module) -> None:
+        mlps = mlp.forward.mlps if type(mlp.forward) is _Mlp else None
+        self.mixture = None if mlps else mlp
+        super().__init__(block, self.mixture)
+        self.layers, self.attention = (project, output, mlps), block.self_attn.forward
         self.norms = block.input_layernorm, block.post_attention_layernorm
         self.multiplier = getattr(block, "residual_multiplier", 1.0)
 
@@ -191,14 +199,15 @@ class _Block(_Forward):
         first, second = (one.forward.of(one) for one in self.norms)
         call = first.gains.dtype is second.gains.dtype is x.dtype and self.attention.read(x, kwargs)
         cache = call and self.attention.extend(call[0], x)
-        return cpu.block(self.layers, (first, second), self.multiplier, x, cache, *call[1:]) if call and cache else None
+        if not (call and cache):
+            return None
+        out = cpu.block(self.layers, (first, second), self.multiplier, x, cache, *call[1:])
+        return out if self.mixture is None else torch.add(out[0], self.mixture(out[1]), alpha=self.multiplier)
 
 
 def _block(block: Any) -> _Block | None:
-    if {name for name, child in block.named_children() if type(child) is not nn.Dropout} != _DENSE_BLOCK:
+    names = {name for name, child in block.named_children() if type(child) is not nn.Dropout}
+    if names not in _BLOCKS or type(attention := block.self_attn.forward) is not _Attention:
         return None
-    attention, mlp = block.self_attn.forward, block.mlp.forward
-    if type(attention) is not _Attention or type(mlp) is not _Mlp:
-        return None
-    output = _joined([attention.output])
-    return _Block(block, (attention.project, output, mlp.mlps)) if attention.project and output else None
+    output, mlp = _joined([attention.output]), block.mlp if "mlp" in names else block.block_sparse_moe
+    return _Block(block, attention.project, output, mlp) if attention.project and output else None

@@ -42,7 +42,9 @@ def extend(cache: Any, index: int, like: Tensor, heads: int, width: int) -> tupl
         if held:
             room.keys[:, :, :held], room.values[:, :, :held] = layer.keys, layer.values
 
-    keys, values = room.keys.narrow(2, room.end - held, length), room.values.narrow(2, room.end - held, length)
+    # Slicing comes to the same, by a longer way.
+    view = (batch, heads, length, width), room.keys.stride(), (room.end - held) * width
+    keys, values = room.keys.as_strided(*view), room.values.as_strided(*view)
     room.end += tokens
     room.given = keys, values
     if sliding:

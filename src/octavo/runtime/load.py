@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NoReturn, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 
 from octavo.deploy import hardware
@@ -97,7 +97,9 @@ def assemble(model: Model) -> PreTrainedModel:
     read = {key: nn.Parameter(model.store[key].read(), False) for key in set(tables.values())}
     embedding = whole.get_submodule(model.embedding)
     embedding.weight = read[tables[model.embedding]]
-    embedding.forward = partial(embed, embedding, embedding.weight.__getitem__)
+    plain = type(embedding) is nn.Embedding and embedding.max_norm is None
+    rows = embedding.weight.__getitem__
+    embedding.forward = partial(_look_up, embedding.weight) if plain else partial(embed, embedding, rows)
     if head:
         whole.set_submodule(
             head, StoredLinear(read[tables[head]], cast(nn.Parameter | None, whole.get_submodule(head).bias))
@@ -108,6 +110,10 @@ def assemble(model: Model) -> PreTrainedModel:
         whole.generation_config = GenerationConfig.from_dict(read_json(settings))
     whole.save_pretrained = _refuse_to_save  # type: ignore[method-assign]
     return whole
+
+
+def _look_up(table: Tensor, ids: Tensor) -> Tensor:
+    return nn.functional.embedding(ids, table).float()
 
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
