@@ -212,7 +212,7 @@ def main() -> None:
                 ratios[f"{name}, {phase}"] = ours / theirs
                 row(name, phase, f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}")
 
-        ratios = charts["Against the float model, at the worst of batch 1, 4, 16 and 64"] = {}
+        ratios = charts["Against the float model, at the worst batch"] = {}
         head("Model", "Scheme", *(f"Batch {batch}" for batch in BATCHES))
         for name, source in sources.items():
             row(name, *[""] * (1 + len(BATCHES)))
