@@ -7,13 +7,13 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod, VocabParallelEmbedding
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
 
-from octavo.kernels import choice, floats
+from octavo.kernels import floats
 from octavo.plugin import operators
 
 
 def adopt(layer: Any, stock: Any) -> Any:
     """The method for a layer that is not one of our 8-bit ones. Attention asks for one too, which is how we meet it."""
-    kernel = choice.chosen()
+    kernel = operators.kernel()
     if not kernel.startswith("avx"):
         return stock
     if type(getattr(layer, "impl", None)) is CPUAttentionBackendImpl and _is_plain(layer.impl):
@@ -62,5 +62,5 @@ class OctavoAttention(CPUAttentionBackendImpl):
             return super().forward(layer, query, key, value, kv_cache, step, output, **rest)
         operators.announce("Attention")
         places = step.query_start_loc, step.seq_lens, step.block_table
-        floats.attend_pages(choice.chosen(), query, kv_cache, *places, self.scale, output)
+        floats.attend_pages(operators.kernel(), query, kv_cache, *places, self.scale, output)
         return output

@@ -14,6 +14,8 @@ from octavo.scheme import Scheme
 from octavo.weight import QuantizedWeight
 
 _SCHEMES: dict[str, Scheme] = {one.name: one for one in (Scheme("w8a8"), Scheme("w8a16"), Scheme("fp8"))}
+# Attention and the head ask at every step.
+kernel = cache(choice.chosen)
 
 
 def from_words(words: Tensor, width: int) -> Tensor:
@@ -23,7 +25,7 @@ def from_words(words: Tensor, width: int) -> Tensor:
 
 @cache
 def announce(part: str) -> None:
-    log.info("%s runs on Octavo's %s kernel. %s=0 turns that off.", part, choice.chosen(), PLUGIN_SWITCH)
+    log.info("%s runs on Octavo's %s kernel. %s=0 turns that off.", part, kernel(), PLUGIN_SWITCH)
 
 
 def pack(codes: Tensor, scales: Tensor, scheme: str, input_scale: Tensor | None = None) -> cpu.Linear:
@@ -76,4 +78,4 @@ def _route(x: Tensor, choices: Tensor, shares: Tensor, number: int) -> Tensor:
 
 _define("linear", "int number", lambda x, number: _LAYERS[number](x), _width)
 _define("experts", "Tensor choices, Tensor shares, int number", _route, _width)
-_define("head", "Tensor weight", lambda x, weight: floats.linear(choice.chosen(), x, weight), len)
+_define("head", "Tensor weight", lambda x, weight: floats.linear(kernel(), x, weight), len)
