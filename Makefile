@@ -6,7 +6,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 NATIVE := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
 
-.PHONY: demo test test-engines test-full lint
+.PHONY: demo test test-engines test-full test-gpu lint
 
 demo: .venv/installed
 	$(BIN)/octavo quantize $(MODEL) -o out/demo --overwrite
@@ -15,12 +15,19 @@ demo: .venv/installed
 # Tiny models gain nothing from threads, so the cores take a file each.
 test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 -m "gpu and not real_gpu" --pretend-gpu
 
 test-engines: .venv/installed-dev .venv-vllm/plugin
 	$(BIN)/pytest -q -m "engines and not full"
 
 test-full: .venv/installed-dev .venv-vllm/plugin .venv-makers/installed $(if $(LLAMA_CPP),,.llama-cpp)
 	$(BIN)/pytest -q -m full
+
+# The first line fails where the tests would only skip.
+test-gpu: .venv/installed-dev
+	$(BIN)/python -c 'from octavo import devices; print(devices.describe(devices.choose("cuda")))'
+	$(BIN)/pytest -q -m gpu
+	$(BIN)/python benchmarks/gpu.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

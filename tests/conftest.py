@@ -1,8 +1,15 @@
+import os
 import shutil
+import sys
 from functools import cache
+
+# Before torch and Triton read them. Only `-m gpu` sees a GPU, so that the other tests mean the same on every machine.
+if "gpu" not in sys.argv or "--pretend-gpu" in sys.argv:
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
 import pytest
 import tiny
+import torch
 from hypothesis import settings
 from typer.testing import CliRunner
 
@@ -11,6 +18,23 @@ from octavo.cli.main import app
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--pretend-gpu", action="store_true", help="run the GPU's tests on the one in tests/pretend.py")
+
+
+def pytest_configure(config):
+    if config.option.pretend_gpu:
+        import pretend
+
+        pretend.install()
+
+
+def pytest_runtest_setup(item):
+    pretending = item.config.option.pretend_gpu and not item.get_closest_marker("real_gpu")
+    if item.get_closest_marker("gpu") and not pretending and not torch.cuda.is_available():
+        pytest.skip("Needs an NVIDIA GPU: make test-gpu")
 
 
 @pytest.fixture(scope="session")
@@ -24,7 +48,7 @@ def quantized(original, tmp_path_factory):
     @cache
     def make(model_type="llama", **choices):
         out = tmp_path_factory.mktemp("quantized") / "out"
-        octavo.quantize(original(model_type), out, octavo.Recipe(samples=6, **choices))
+        octavo.quantize(original(model_type), out, octavo.Recipe(samples=6, **choices), device="cpu")
         return out
 
     return make

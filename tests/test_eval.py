@@ -12,8 +12,7 @@ import torch
 
 import octavo
 from octavo import OctavoError, Recipe
-from octavo.measure import quality
-from octavo.texts import tokens
+from octavo.measure import batching, quality
 
 LINES = [
     f"{n} bottles stood on the wall, " + "and one fell down " * (n % 5) + f"at {n * n} o'clock." for n in range(12)
@@ -39,7 +38,7 @@ def result(*arguments, **options):
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_5", "qwen2_moe"])
 def test_the_figures_are_those_of_whole_models(original, own, text, monkeypatch, family):
-    monkeypatch.setattr(tokens, "BATCH_TOKENS", 300)
+    monkeypatch.setattr(batching, "TOKENS", 300)
     monkeypatch.setattr(quality, "rows_at_once", lambda model: 50)
     checkpoint = own(family, scheme="w8a16")
     found = result(checkpoint, text=text)

@@ -33,7 +33,7 @@ def test_smoothing_reaches_every_layer_and_keeps_the_float_output(original, mode
         before = {key: value.clone() for key, value in block.named_parameters()}
         with observe.observe(block, families.sites_in(model.family, block)) as seen:
             tiny.logits(whole, ids)
-        smooth.fold(block, seen, dict.fromkeys(before, torch.bfloat16))
+        smooth.fold(block, seen, smooth.choose(block, seen), dict.fromkeys(before, torch.bfloat16))
 
         changed = {key for key, value in block.named_parameters() if not torch.equal(value, before[key])}
         matrices = {key for key, value in before.items() if value.ndim == 2}

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import judges
 import pytest
@@ -11,7 +12,7 @@ from test_walk import opened
 import octavo
 from octavo import Recipe
 from octavo.kernels import choice
-from octavo.methods import gptq, observe, rtn, smooth
+from octavo.methods import columns, gptq, observe, rtn, smooth
 from octavo.models import families
 from octavo.models.walk import Walker, load_block
 from octavo.pipeline import products
@@ -25,6 +26,10 @@ def problem(n=70, k=300):
     torch.manual_seed(0)
     x = torch.randn(20_000, k) @ (torch.randn(k, k) * torch.logspace(0, -2, k)[:, None]) * torch.rand(k)
     return torch.randn(n, k), x.T @ x, len(x)
+
+
+def factor(hessian, tokens):
+    return gptq.factor_all([observe.Seen(hessian[0], tokens, hessian=hessian)])[0]
 
 
 def textbook(weight, scales, scheme, hessian, tokens):
@@ -47,7 +52,9 @@ def textbook(weight, scales, scheme, hessian, tokens):
 def test_the_native_loop_gives_the_textbook_codes(kernel, scheme):
     weight, hessian, tokens = problem()
     nearest = rtn.quantize(weight, scheme, torch.bfloat16)
-    codes = to_codes(gptq.solve(weight, nearest.scales, scheme, gptq.factor(hessian, tokens), kernel), scheme).float()
+    codes = to_codes(
+        gptq.solve(weight, nearest.scales, scheme, factor(hessian, tokens), partial(columns.native, kernel)), scheme
+    ).float()
     # One near tie that falls the other way changes the rest of its row.
     assert (codes == textbook(weight, nearest.scales, scheme, hessian, tokens)).all(1).float().mean() > 0.8
 
@@ -62,7 +69,7 @@ def test_stacking_and_splitting_change_nothing(monkeypatch):
     weight, hessian, tokens = problem()
     weights = dict(zip("abc", weight.split([10, 20, 40]), strict=True))
     nearest = {name: rtn.quantize(value, SCHEMES[1], torch.float32) for name, value in weights.items()}
-    factors = [(gptq.factor(hessian, tokens), list(weights))]
+    factors = [(factor(hessian, tokens), list(weights))]
     stacked = torch.cat([values for _, values in gptq.solve_all(factors, weights, nearest)])
     monkeypatch.setattr(gptq, "SOLVE_ELEMENTS", 1)
     monkeypatch.setattr(gptq, "MIN_ROWS", 16)
@@ -81,7 +88,7 @@ def test_hessians_follow_smoothing(original, monkeypatch, kernel):
     block.mlp.down_proj.register_forward_pre_hook(lambda _, args: inputs.append(args[0][0]))
     with observe.observe(block, sites, products.add_gram) as seen:
         calls[0].on(hidden)(block)
-    smooth.fold(block, seen, {name: torch.bfloat16 for name, _ in block.named_parameters()})
+    smooth.fold(block, seen, smooth.choose(block, seen), {name: torch.bfloat16 for name, _ in block.named_parameters()})
     calls[0].on(hidden)(block)
     rows = inputs[1] / inputs[0].norm(dim=1, keepdim=True)
     rows[0] *= observe.FIRST_TOKEN_LENGTH
@@ -90,9 +97,9 @@ def test_hessians_follow_smoothing(original, monkeypatch, kernel):
 
 def test_damping_rises_and_then_gives_up():
     hessian = torch.tensor([[1.0, 1.05], [1.05, 1.0]])
-    assert not gptq.factor(torch.eye(2), 1000).raised
-    assert gptq.factor(hessian, 1000).raised
-    assert all(gptq.factor(bad, 1000) is None for bad in (hessian * torch.nan, torch.zeros(2, 2), -hessian))
+    assert not factor(torch.eye(2), 1000).raised
+    assert factor(hessian, 1000).raised
+    assert all(factor(bad, 1000) is None for bad in (hessian * torch.nan, torch.zeros(2, 2), -hessian))
 
 
 def test_a_layer_that_cannot_be_solved_is_rounded_to_nearest_and_named(cli, source, out):

@@ -63,7 +63,7 @@ def test_run_without_a_template_and_beyond_the_context(cli, checkpoint):
 def test_load_refuses_what_it_cannot_do(original, checkpoint, tmp_path):
     with pytest.raises(OctavoError, match="not quantized"):
         octavo.load(original())
-    with pytest.raises(OctavoError, match="run on the CPU"):
+    with pytest.raises(OctavoError, match="--device cuda cannot be used"):
         octavo.load(checkpoint, device="cuda")
     with pytest.raises(OctavoError, match="Copy the checkpoint"):
         octavo.load(checkpoint).save_pretrained(tmp_path / "saved")

@@ -106,6 +106,7 @@ class Manifest(BaseModel):
     verification: Verification | None = None
     loaders: list[str]  # the programs that read this layout
     notes: list[str]
+    device: str | None = None  # what quantized it, with the count if there were several ranks
     seconds: dict[str, float]
     versions: dict[str, str]
     measurements: Measurements = Measurements()

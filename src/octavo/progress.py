@@ -32,7 +32,9 @@ def duration(seconds: float) -> str:
 class Clock:
     """Where the time goes. A stage that runs inside another is not counted in the outer one."""
 
-    def __init__(self) -> None:
+    def __init__(self, wait: Callable[[], None] = lambda: None) -> None:
+        """`wait` returns when a GPU has done what it was given."""
+        self._wait = wait
         self.seconds: dict[str, float] = {}
         self._open: list[str] = []
         self._since = 0.0
@@ -48,6 +50,7 @@ class Clock:
             self._open.pop()
 
     def _book(self) -> None:
+        self._wait()
         now = time.perf_counter()
         if self._open:
             self.seconds[self._open[-1]] = self.seconds.get(self._open[-1], 0) + now - self._since
@@ -55,7 +58,10 @@ class Clock:
 
 
 @contextmanager
-def bar(total: float) -> Iterator[Step]:
+def bar(total: float, shown: bool = True) -> Iterator[Step]:
+    if not shown:
+        yield lambda *_: None
+        return
     columns = TextColumn("{task.description:<34}"), BarColumn(), TaskProgressColumn(), TextColumn("{task.fields[left]}")
     display = Progress(*columns, console=console, transient=True, redirect_stdout=False)
     task = display.add_task("Starting", total=total, left="")

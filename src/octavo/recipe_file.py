@@ -17,7 +17,7 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 3  # the recipe, a list, and an entry of `calib`
 
 # Keys that say what to do with a recipe, and are not part of one.
-PLACES = "model", "out"
+PLACES = "model", "out", "device"
 SWITCHES = "verify", "overwrite", "dry_run", "json"
 
 _NEGATED = "no_smooth", "no_static", "no_verify"

@@ -1,6 +1,7 @@
 """The one quantized weight that methods make, and that formats and kernels take."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +27,10 @@ class QuantizedWeight:
         times = scheme.groups(self.codes.shape[1]) // self.scales.shape[1]
         zeros = None if self.zeros is None else self.zeros.repeat_interleave(times, 1)
         return replace(self, scheme=scheme, scales=self.scales.repeat_interleave(times, 1), zeros=zeros)
+
+    def to(self, device: torch.device) -> "QuantizedWeight":
+        moved: dict[str, Any] = {name: one.to(device) for name, one in vars(self).items() if isinstance(one, Tensor)}
+        return replace(self, **moved)
 
     def dequantize(self, rows: slice | list[int] = slice(None)) -> Tensor:
         def spread(values: Tensor) -> Tensor:

@@ -15,7 +15,8 @@ from typer.core import TyperGroup
 import octavo
 from octavo import cores
 from octavo.cli import deploying, measuring, printing
-from octavo.cli.options import GPU, Checkpoint, Json, flag
+from octavo.cli.options import DEVICE, GPU, Checkpoint, Device, Json, flag
+from octavo.launch import launched
 from octavo.progress import log
 
 
@@ -97,6 +98,7 @@ def quantize(
     seq_len: Annotated[int | None, flag("N", "Most tokens in a sample. Default: 1024.", CALIBRATION)] = None,
     seed: Annotated[int | None, flag("N", "For choosing samples, and for rotations.", CALIBRATION)] = None,
     max_memory: Annotated[str | None, flag("8GiB", "Past this, activations stay on disk.", CALIBRATION)] = None,
+    device: Annotated[str | None, flag("DEVICE", DEVICE, WHERE)] = None,
     gpu: Annotated[str | None, flag("NAME", f"Choose for this, and refuse what fails on it. {GPU}", WHERE)] = None,
     tp: Annotated[int | None, flag("N", "Devices, for tensor parallelism.", WHERE)] = None,
     vllm: Annotated[str | None, flag("VERSION", "vLLM's release. Default: the newest known.", WHERE)] = None,
@@ -115,7 +117,9 @@ def quantize(
 
         flags = {key: value for key, value in context.params.items() if key != "recipe" and value not in (None, (), [])}
         settings = (recipe_file.read(recipe) if recipe else {}) | flags
-    with printing.reporting(as_json := settings.get("json", False)):
+        # Under torchrun, standard output is rank 0's.
+        speaks = not (launch := launched()) or launch.rank == 0
+    with printing.reporting(as_json := settings.get("json", False) and speaks):
         chosen = recipe_file.recipe_of(settings)
         if not {"model", "out"} <= settings.keys():
             raise octavo.OctavoError("Give a model and --out, as in: octavo quantize MODEL -o DIR")
@@ -127,7 +131,11 @@ def quantize(
             # A file that came from someone else must not both choose a folder and delete it.
             overwrite=settings.get("overwrite", False) and (out is not None or bool(overwrite)),
             dry_run=settings.get("dry_run"),
+            device=settings.get("device"),
+            distributed=True,
         )
+        if not speaks:
+            return
         if as_json:
             printing.print_json({"out": settings["out"], **result})
         elif result.get("dry_run"):
@@ -159,13 +167,14 @@ def run(
     checkpoint: Checkpoint,
     prompt: Annotated[str, Argument(metavar="PROMPT", help="The user's message.")],
     max_tokens: Annotated[int, Option(metavar="N", min=1, help="Most tokens in the answer.")] = 256,
+    device: Device = "auto",
     as_json: Json = False,
 ) -> None:
-    """Answer a prompt on Octavo's CPU kernels."""
+    """Answer a prompt on Octavo's own kernels."""
     with printing.reporting(as_json):
         from octavo.runtime.chat import answer
 
-        result = answer(checkpoint, prompt, max_tokens, (lambda _: None) if as_json else printing.stream)
+        result = answer(checkpoint, prompt, max_tokens, (lambda _: None) if as_json else printing.stream, device)
         if as_json:
             printing.print_json(result)
         else:

@@ -10,7 +10,7 @@ import octavo
 from octavo.card import tables
 from octavo.card.tables import Table
 from octavo.cli import printing
-from octavo.cli.options import Checkpoint, Json, flag
+from octavo.cli.options import Checkpoint, Device, Json, flag
 from octavo.measurements import Quality, Retrieval, Speed, Tasks
 from octavo.progress import console
 
@@ -30,6 +30,7 @@ def evaluate(
     retrieval: Annotated[str | None, flag("DIR", "For embedders and rerankers: a folder in BEIR's layout.")] = None,
     limit: Annotated[int | None, flag("N", "Most questions of each task, or queries.")] = None,
     report: Report = None,
+    device: Device = "auto",
     as_json: Json = False,
 ) -> None:
     """Compare checkpoints with their original, and put the figures on their cards."""
@@ -44,6 +45,7 @@ def evaluate(
             limit=limit,
             retrieval=retrieval,
             report=report,
+            device=device,
         )
         printing.print_json(result) if as_json else _print_evaluation(result)
     raise typer.Exit(not result["ok"])
@@ -53,13 +55,14 @@ def bench(
     checkpoint: Checkpoint,
     vllm_flags: Annotated[list[str] | None, Argument(metavar="[-- VLLM_FLAGS]", help="Passed on to vLLM.")] = None,
     base: Base = None,
-    engine: Annotated[str, flag("builtin|vllm", "Octavo's CPU kernels, or the `vllm` on the PATH.")] = "builtin",
+    engine: Annotated[str, flag("builtin|vllm", "Octavo's own kernels, or the `vllm` on the PATH.")] = "builtin",
     input_len: Annotated[int | None, flag("N", "Tokens in a prompt. Default: 256.")] = None,
     output_len: Annotated[int | None, flag("N", "Tokens in an answer. Default: 256.")] = None,
     num_prompts: Annotated[int, flag("N", "Prompts, for throughput.")] = 100,
     batch_size: Annotated[int, flag("N", "Prompts at once, for latency.")] = 1,
     repeats: Annotated[int, flag("N", "Runs of each measure.")] = 3,
     report: Report = None,
+    device: Device = "auto",
     as_json: Json = False,
 ) -> None:
     """Time a checkpoint and its original, and put the figures on its card."""
@@ -75,6 +78,7 @@ def bench(
             repeats=repeats,
             vllm_flags=vllm_flags or (),
             report=report,
+            device=device,
         )
         printing.print_json(result) if as_json else _print_speed(result)
     raise typer.Exit(not result["ok"])

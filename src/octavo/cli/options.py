@@ -15,3 +15,7 @@ GPU = "Such as 3090, A100-40GB, 310P3, cpu or sm89:24GB."
 
 def flag(metavar: str, help: str, panel: str | None = None) -> Any:
     return Option(metavar=metavar, help=help, rich_help_panel=panel)
+
+
+DEVICE = "What computes: auto, cpu or cuda[:N]. Default: auto, a GPU if torch has one."
+Device = Annotated[str, Option(metavar="DEVICE", help=DEVICE, show_default=False)]

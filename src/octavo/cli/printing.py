@@ -18,7 +18,15 @@ INTERRUPTED = 130
 
 
 class _Handler(logging.Handler):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self.as_json = as_json
+
     def emit(self, record: logging.LogRecord) -> None:
+        # An error is only logged where it cannot be raised: just before the process ends with another rank.
+        if record.levelno >= logging.ERROR:
+            fail(record.getMessage(), OctavoError.exit_status, self.as_json)
+            return
         # Through the console, so that lines appear above the progress bar.
         console.print(record.getMessage(), style="yellow" if record.levelno >= logging.WARNING else None)
 
@@ -26,7 +34,7 @@ class _Handler(logging.Handler):
 @contextmanager
 def reporting(as_json: bool) -> Iterator[None]:
     """Show the log, and turn what a user can act on into a message and an exit status."""
-    handler = _Handler()
+    handler = _Handler(as_json)
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
@@ -50,7 +58,7 @@ def fail(message: str, status: int, as_json: bool) -> int:
 
 
 def print_json(result: dict[str, Any]) -> None:
-    print(json.dumps({"ok": True, **result}))
+    print(json.dumps({"ok": True, **result}), flush=True)
 
 
 def print_quantized(out: str, manifest: dict[str, Any]) -> None:
@@ -79,7 +87,7 @@ def print_quantized(out: str, manifest: dict[str, Any]) -> None:
     else:
         rows["Ranks"] = f"{checked['rank_agreement']:.1%} of pairs keep their order (limit {checked['limit']:.0%})"
         rows["Top-1"] = f"{checked['top1']:.1%} of queries keep their best passage"
-    print_rows(f"Wrote {out}", rows | {"Time": _times(manifest["seconds"])})
+    print_rows(f"Wrote {out}", rows | {"Device": manifest["device"], "Time": _times(manifest["seconds"])})
 
 
 def print_converted(out: str, manifest: dict[str, Any]) -> None:
@@ -122,6 +130,8 @@ def print_forecast(forecast: dict[str, Any]) -> None:
         "Disk": share(forecast["disk_bytes"], forecast["free_disk_bytes"], "free"),
         "Time": _times(forecast["seconds"]) if forecast["seconds"] else "not measured, because a block does not fit",
     }
+    if needed := forecast["device_memory_bytes"]:
+        rows["GPU"] = share(needed, forecast["free_device_memory_bytes"], f"free on {forecast['device']}")
     print_rows("Forecast for this machine, without any download. Nothing was written.", rows)
 
 

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, get_args
 
+import torch
+
+from octavo import devices
 from octavo.compare import builtin_speed, pairing, recording, vllm_speed
 from octavo.compare.pairing import PathLike
 from octavo.deploy import command, target
@@ -11,6 +14,7 @@ from octavo.errors import OctavoError, explain, require_count
 from octavo.measurements import Measure, Measurements, Speed, Workload
 from octavo.models import architecture
 from octavo.models.model import Model
+from octavo.progress import log
 
 LENGTH = 256
 
@@ -27,6 +31,7 @@ def bench(
     repeats: int = 3,
     vllm_flags: Sequence[str] = (),
     report: PathLike | None = None,
+    device: str | torch.device = "auto",
 ) -> dict[str, Any]:
     """Time `checkpoint` and `base`, its original, which `octavo.json` names by default. Both lengths default to 256.
 
@@ -48,16 +53,20 @@ def bench(
         raise OctavoError(f"--engine is {engine[:40]!r}. Use builtin or vllm.")
     if extra and engine != "vllm":
         raise OctavoError(f"{extra[0][:40]!r} is no option of bench. For a flag of vLLM's, add --engine vllm.")
+    if engine == "vllm" and str(device).strip().lower() != "auto":
+        raise OctavoError("vLLM's build decides its device. Drop --device, and choose a GPU with CUDA_VISIBLE_DEVICES.")
     vllm = target.required() if engine == "vllm" else None
+    where = devices.CPU if vllm else devices.choose(device)
     try:
-        pair = pairing.open_all(*pairing.locate_all([checkpoint], base))
+        pair = pairing.open_all(*pairing.locate_all([checkpoint], base), where)
         original, chosen = pair.original, pair.checkpoints[0]
         work = Workload(**counts | _lengths(original, input_len, output_len, bool(vllm)), repeats=repeats)
         [place] = recording.places(pair, report)
         flags = [*pair.base_flags(chosen), "--engine", engine, *recording.count_flags(**work.model_dump())]
         flags += ["--", *command.public(extra)] if extra else []
-        setting = vllm_speed.describe(vllm, extra, work) if vllm else builtin_speed.describe(work)
+        setting = vllm_speed.describe(vllm, extra, work) if vllm else builtin_speed.describe(work, where)
         speed = Speed(base=pair.base, flags=flags, workload=work, **setting)  # type: ignore[arg-type]
+        log.info("Device: %s", speed.hardware if vllm else devices.describe(where))
         try:
             (partial(vllm_speed.run, vllm, extra) if vllm else builtin_speed.run)(original, chosen.model, speed)
         finally:

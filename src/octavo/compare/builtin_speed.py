@@ -15,14 +15,14 @@ from typing import Any
 
 import torch
 
-from octavo import progress
+from octavo import devices, progress
 from octavo.deploy import hardware
 from octavo.errors import summary
 from octavo.kernels import choice
 from octavo.measurements import Measure, Series, Side, Speed, Workload
 from octavo.models.model import Model
 from octavo.progress import Step, counted, duration, log
-from octavo.runtime.load import require_room
+from octavo.runtime.load import require_room, room
 
 # Prompts that throughput takes together. Each such batch is one run.
 MOST_BATCH = 32
@@ -49,15 +49,19 @@ class _Runs:
         return self.prompts + self.step * max(self.length - 1, 0)
 
 
-def describe(work: Workload) -> dict[str, str]:
+def describe(work: Workload, device: torch.device) -> dict[str, str]:
     batch, count = _batches(work)
+    cpu = f"{hardware.cpu_name()}, {torch.get_num_threads()} threads"
     return {
-        "engine": f"Octavo {version('octavo')} ({choice.chosen()} kernel) against transformers "
-        + version("transformers"),
-        "hardware": f"{hardware.cpu_name()}, {torch.get_num_threads()} threads",
+        "engine": _engine(choice.on(device)),
+        "hardware": cpu if device == devices.CPU else devices.describe(device),
         "method": f"Throughput is {counted(count, 'run')} of {counted(batch, 'prompt')} at once, and latency is "
         f"{counted(work.repeats, 'run')}.",
     }
+
+
+def _engine(kernel: str) -> str:
+    return f"Octavo {version('octavo')} ({kernel} kernel) against transformers {version('transformers')}"
 
 
 def _batches(work: Workload) -> tuple[int, int]:
@@ -68,8 +72,8 @@ def _batches(work: Workload) -> tuple[int, int]:
 def run(original: Model, checkpoint: Model, speed: Speed) -> None:
     """Fills `speed` run by run, so that an interruption keeps what was measured."""
     require_room(original, "bench")
-    work, room = speed.workload, 0.8 * hardware.this_cpu().memory
-    dtypes = [name for name in DTYPES if name != "float32" or 4 * original.size("") < room]
+    work = speed.workload
+    dtypes = [name for name in DTYPES if name != "float32" or 4 * original.size("") < 0.8 * room(original.device)]
     sides = [
         ("the checkpoint", checkpoint, speed.checkpoint, [None]),
         ("the original", original, speed.original, dtypes),
@@ -93,7 +97,7 @@ def run(original: Model, checkpoint: Model, speed: Speed) -> None:
         for label, model, side, dtype, plan, loading in jobs:
             step(f"Loading {label}", loading)
             try:
-                _time(label, model, side, dtype, plan, work, step)
+                _time(label, model, side, dtype, plan, speed, step)
             except _Crash as crash:
                 side.failure = str(crash)
 
@@ -116,11 +120,11 @@ def _plans(probes: list[dict[str, Any]], work: Workload) -> dict[str | None, dic
 
 
 def _time(
-    label: str, model: Model, side: Side, dtype: str | None, plan: dict[Measure, _Runs], work: Workload, step: Step
+    label: str, model: Model, side: Side, dtype: str | None, plan: dict[Measure, _Runs], speed: Speed, step: Step
 ) -> None:
     asked = {name: [runs.batch, runs.length, runs.count] for name, runs in plan.items()}
     found: dict[str, list[float]] = defaultdict(list)
-    for event in _events(model, work, {"dtypes": [dtype], "runs": asked}):
+    for event in _events(model, speed.workload, {"dtypes": [dtype], "runs": asked}):
         if "starting" in event:
             runs, doing = plan[event["starting"]], f"Timing {label}: {event['starting'].replace('_', ' ')}"
             step(doing, runs.prompts)
@@ -133,11 +137,16 @@ def _time(
             found[name].append(runs.batch * max(runs.length, 1) / seconds if name == "throughput" else seconds)
             setattr(side, name, Series.of(list(found[name]), dtype))
             side.peak_bytes = event["peak"] if name == "throughput" else side.peak_bytes
+            # Only the process that ran a kernel knows whether it passed its self-check.
+            speed.engine = speed.engine if dtype else _engine(event["kernel"])
 
 
 def _events(model: Model, work: Workload, request: dict[str, Any]) -> Iterator[dict[str, Any]]:
     request |= {"folder": str(model.source.folder), "kind": model.kind, "workload": work.model_dump()}
-    request |= {"threads": torch.get_num_threads()}
+    request |= {
+        "threads": torch.get_num_threads(),
+        "device": "cpu" if model.device == devices.CPU else f"cuda:{model.device.index}",
+    }
     # -P, so that nothing in the working folder, which may be a checkpoint, is imported.
     command = [sys.executable, "-P", "-m", "octavo.measure.timing", json.dumps(request)]
     quiet = os.environ | {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}

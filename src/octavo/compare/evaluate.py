@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from octavo import progress
+from octavo import devices, progress
 from octavo.compare import pairing, recording
 from octavo.compare.pairing import Checkpoint, Pairing, PathLike
 from octavo.errors import OctavoError, explain, require_count
@@ -40,7 +40,7 @@ class _Setting:
     seq_len: int
 
     def common(self, checkpoint: Checkpoint, flags: list[str]) -> dict[str, Any]:
-        engine = f"Octavo {version('octavo')} ({choice.chosen()} kernel)"
+        engine = f"Octavo {version('octavo')} ({choice.on(checkpoint.model.device)} kernel)"
         return {"base": self.pair.base, "flags": self.pair.base_flags(checkpoint) + flags, "engine": engine}
 
     def encoder(self) -> Any:
@@ -58,6 +58,7 @@ def evaluate(
     limit: int | None = None,
     retrieval: PathLike | None = None,
     report: PathLike | None = None,
+    device: str | torch.device = "auto",
 ) -> dict[str, Any]:
     """Compare one checkpoint or several with `base`, their original, which `octavo.json` names by default.
 
@@ -73,13 +74,14 @@ def evaluate(
         raise OctavoError("--tasks is empty. Give names of lm-eval's tasks, such as mmlu.")
     if limit and not entries and retrieval is None:
         raise OctavoError("--limit is for --tasks and --retrieval. For text, use --samples.")
+    chosen = devices.choose(device)
     try:
         texts = [entry for entry in _listed(text) if entry != sources.BUILT_IN]
         counts = [split_count(entry)[1] for entry in texts]
         recipe = Recipe(calib=texts, samples=samples or SAMPLES + sum(filter(None, counts)), seq_len=seq_len or SEQ_LEN)
         sources.mix(recipe)
         collection = None if retrieval is None else beir.read(retrieval, limit)
-        pair = pairing.open_all(*pairing.locate_all([*_paths(checkpoints)], base))
+        pair = pairing.open_all(*pairing.locate_all([*_paths(checkpoints)], base), chosen)
         setting = _setting(pair, recipe, samples, seq_len)
         flags = [word for entry in texts for word in ("--text", public_name(entry))]
         flags += recording.count_flags(samples=samples, seq_len=seq_len)
@@ -89,7 +91,8 @@ def evaluate(
         places = recording.places(pair, report)
         if entries:
             stages.append(_tasks(setting, entries, limit))
-        with torch.no_grad():
+        log.info("Device: %s", devices.describe(chosen))
+        with torch.no_grad(), devices.using(chosen):
             return _run(pair, stages, places)
     except OSError as error:
         raise explain(error) from None
@@ -145,7 +148,12 @@ def _run(pair: Pairing, stages: list[Stage], places: list[recording.Places]) -> 
         head = {"checkpoint": one.model.source.name, "label": one.label, "error": errors.get(one.label)}
         pages = dict.fromkeys(place.pages) if one.label in errors else place.pages
         results.append(head | figures | {key: latest[key] for key in ("tasks", "retrieval")} | pages)
-    return {"ok": not errors, "base": pair.original.source.name, "results": results}
+    return {
+        "ok": not errors,
+        "base": pair.original.source.name,
+        "device": devices.describe(pair.original.device),
+        "results": results,
+    }
 
 
 def _fault(found: Quality) -> str | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+import torch
 from pydantic import ValidationError
 
 from octavo.errors import OctavoError
@@ -67,8 +68,8 @@ def locate_all(checkpoints: list[PathLike], base: PathLike | None) -> tuple[Sour
     return original, sources
 
 
-def open_all(original: Source, sources: list[Source]) -> Pairing:
-    models = [open_checkpoint(source, kinds.detect(source) or kinds.detect(original)) for source in sources]
+def open_all(original: Source, sources: list[Source], device: torch.device) -> Pairing:
+    models = [open_checkpoint(source, kinds.detect(source) or kinds.detect(original), device) for source in sources]
     original = fetch(original)
     base = open_model(original, open_store(original.folder), models[0].kind)
     for model in models:
@@ -76,7 +77,7 @@ def open_all(original: Source, sources: list[Source]) -> Pairing:
     names = [Path(source.name).name for source in sources]
     labels = [name if names.count(name) == 1 else f"{name}-{place + 1}" for place, name in enumerate(names)]
     listed = [Checkpoint(label, model, _manifest(model.source)) for label, model in zip(labels, models, strict=True)]
-    return Pairing(replace(base, source=original), listed)
+    return Pairing(replace(base, source=original, device=device), listed)
 
 
 def _manifest(source: Source) -> Manifest | None:

@@ -1,4 +1,4 @@
-"""Which of the C++ kernels runs, and on how many threads."""
+"""Which kernel runs, and on how many threads."""
 
 import os
 
@@ -6,7 +6,9 @@ import os
 import torch
 
 from octavo import _native, cores
+from octavo.devices import CPU
 from octavo.errors import OctavoError
+from octavo.gpu import trust
 
 if _QUOTA := cores.quota():
     _native.limit_threads(_QUOTA)
@@ -24,6 +26,13 @@ def chosen() -> str:
             f"OCTAVO_KERNEL is {name!r}, which this CPU cannot run. Unset it, or use one of: {', '.join(available())}."
         )
     return name
+
+
+def on(device: torch.device) -> str:
+    """For records, once the work is done: by then a kernel has passed its self-check or failed it."""
+    if device == CPU:
+        return chosen()
+    return "triton" if trust.has_triton() and trust.PRODUCT not in trust.failed(device) else "torch"
 
 
 def threads() -> int:

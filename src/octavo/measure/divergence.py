@@ -19,13 +19,13 @@ def divergence(first: Walker, expected: Tensor, second: Walker, actual: Tensor, 
     """From each walker's features: each token's KL in nats, and the share whose likeliest successor is the same."""
     vocabulary, width = first.model.stored(f"{first.model.head}.weight").shape
     rows = rows_at_once(first.model)
-    kl, agreed = [], 0.0
+    kl, same = [], []
     for a, b in zip(expected.split(rows), actual.split(rows), strict=True):
         step("Comparing predictions", 2 * len(a) * vocabulary * width)
         p, q = first.logits(a).log_softmax(1), second.logits(b).log_softmax(1)
-        agreed += float((p.argmax(1) == q.argmax(1)).sum())
+        same.append(p.argmax(1) == q.argmax(1))
         kl.append(kl_of(p, q))
-    return torch.cat(kl), agreed / len(expected)
+    return torch.cat(kl).cpu(), int(torch.cat(same).sum()) / len(expected)
 
 
 def kl_of(expected: Tensor, actual: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ def basis(original: Model, quantized: Model) -> Tensor | None:
     tables = [model.stored(f"{model.embedding}.weight") for model in (original, quantized)]
     count, width = tables[0].shape
     rows = list(range(0, count, max(1, count // (ROWS * width))))
-    before, after = (table.take(rows).float() for table in tables)
+    before, after = (table.take(rows).float().to(original.device) for table in tables)
     if not (after - before).norm() > SAME * before.norm() or not after.isfinite().all():
         return None
     left, _, right = torch.linalg.svd(before.T @ after)
@@ -40,7 +40,7 @@ def basis(original: Model, quantized: Model) -> Tensor | None:
 
 def comparing(original: Model, others: list[Model], samples: list[list[int]], found: list[list[Block]]) -> Visit:
     """Walks the original, and appends each block's errors to `found`, which has a list for each of the others."""
-    real, turns = real_tokens(samples), [basis(original, other) for other in others]
+    real, turns = real_tokens(samples, original.device), [basis(original, other) for other in others]
 
     def visit(index: int, call: Call) -> Any:
         name, block = original.blocks[index], load_block(original, index)

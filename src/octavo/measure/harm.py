@@ -45,11 +45,11 @@ def harms(
         return ends[0]
 
     with torch.enable_grad():
-        features = walker.walk(samples, forward)[real_tokens(samples)]
+        features = walker.walk(samples, forward)[real_tokens(samples, model.device)]
     features.backward(_at_features(walker, features.detach()))
     gradient = ends[0].grad
 
-    found: dict[Key, float] = defaultdict(float)
+    found: dict[Key, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64, device=model.device))
     for index, name in reversed(list(enumerate(model.blocks))):
         step(f"Ranking layers, block {index + 1}", (COST - 1) * tokens * model.cost(name))
         block, hidden = load_block(model, index), shelf[index].clone().requires_grad_()
@@ -59,7 +59,8 @@ def harms(
         with torch.enable_grad():
             calls[index].on(hidden)(block).backward(gradient)
         gradient = hidden.grad
-    return {key: found[key] / (2 * tokens) for ways in roundings.values() for key in ways}
+    keys = list(dict.fromkeys(key for ways in roundings.values() for key in ways))
+    return dict(zip(keys, (torch.stack([found[key] for key in keys]) / (2 * tokens)).tolist(), strict=True))
 
 
 def _at_features(walker: Walker, features: Tensor) -> Tensor:
@@ -67,14 +68,16 @@ def _at_features(walker: Walker, features: Tensor) -> Tensor:
     generator, pulled = torch.Generator().manual_seed(0), []
     for rows in features.split(rows_at_once(walker.model)):
         chances = walker.logits(rows).softmax(1)
-        chances[torch.arange(len(rows)), torch.multinomial(chances, 1, generator=generator)[:, 0]] -= 1
-        pulled.append(walker.pull(chances))
+        # Drawn from the host's numbers, so that every device ranks on the same tokens.
+        draws = torch.rand(len(rows), 1, generator=generator).to(rows.device, non_blocking=True)
+        drawn = (chances.cumsum(1) < draws).sum(1, keepdim=True).clamp_(max=chances.shape[1] - 1)
+        pulled.append(walker.pull(chances.scatter_add_(1, drawn, torch.full_like(draws, -1))))
     return torch.cat(pulled)
 
 
 def _watch(
     ways: Mapping[Key, Callable[[nn.Module], nn.Module]],
-    found: dict[Key, float],
+    found: dict[Key, Tensor],
     layer: nn.Module,
     args: Any,
     output: Tensor,
@@ -83,6 +86,6 @@ def _watch(
 
     def add(gradient: Tensor) -> None:
         for key, rounded in ways.items():
-            found[key] += float(((rounded(layer)(x) - exact) * gradient).sum(-1).square().sum())
+            found[key] += ((rounded(layer)(x) - exact) * gradient).sum(-1).square().sum()
 
     output.register_hook(add)

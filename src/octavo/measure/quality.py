@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octavo.measure import errors, retrieval, verify
+from octavo.measure import batching, errors, retrieval, verify
 from octavo.measure.divergence import kl_of, rows_at_once
 from octavo.measurements import Block
 from octavo.models.model import Model
 from octavo.models.walk import Call, Visit, Walker
 from octavo.progress import Step
-from octavo.texts.tokens import Samples, batches
+from octavo.texts.tokens import Samples
 
 # A user's pairs come with no queries to group them by, so rankings are compared within lists of this many.
 LIST_LENGTH = 32
@@ -22,7 +22,7 @@ LIST_LENGTH = 32
 def cost(model: Model, others: int, samples: Samples) -> float:
     head = model.size(model.head) if model.head and model.kind == "generator" else 0
     blocks = sum(map(model.cost, model.blocks))
-    first = next(batches(samples))[1].count
+    first = batching.first(samples, model.device).count
     return (
         samples.count * (blocks + head * (1 + others))
         + (samples.count + first) * others * verify.QUANTIZED_COST * blocks
@@ -34,22 +34,27 @@ def measure(
 ) -> list[dict[str, Any]]:
     """For each of the others, fields of `Quality`. A reranker's samples are ranked in lists of `group`."""
     walkers = [Walker(model) for model in (original, *others)]
-    blocks: list[list[Block]] = [[] for _ in others]
-    found: list[dict[str, list[Tensor]]] = [defaultdict(list) for _ in walkers]
-    order: list[int] = []
-    for places, batch in batches(trial.samples):
+    blocks: list[list[Block]] = []
+
+    def run(batch: Samples) -> list[dict[str, list[Tensor]]]:
         visits = [verify.visitor(original, "original", 1, batch, step)]
         visits += [verify.visitor(other, "checkpoint", verify.QUANTIZED_COST, batch, step) for other in others]
-        if not order:
-            visits[0] = _with_errors(original, others, batch, blocks, step)
-        order += places
+        harms: list[list[Block]] = [[] for _ in others]
+        if not blocks:
+            visits[0] = _with_errors(original, others, batch, harms, step)
         if original.kind == "generator":
-            _predictions(walkers, visits, batch, found, step)
-            continue
-        for walker, visit, figures in zip(walkers, visits, found, strict=True):
-            figures["outputs"].append(retrieval.outputs(walker, batch, visit, trial.pooling, trial.verdicts))
+            found = _predictions(walkers, visits, batch, step)
+        else:
+            both = zip(walkers, visits, strict=True)
+            found = [{"outputs": [retrieval.outputs(at, batch, by, trial.pooling, trial.verdicts)]} for at, by in both]
+        blocks.extend([] if blocks else harms)
+        return found
 
-    base, *rest = ({key: torch.cat(parts) for key, parts in figures.items()} for figures in found)
+    order, parts = batching.each(trial.samples, original.device, run)
+    base, *rest = (
+        {key: torch.cat([piece for part in figures for piece in part[key]]).cpu() for key in figures[0]}
+        for figures in zip(*parts, strict=True)
+    )
     if original.kind == "generator":
         lengths = torch.tensor([len(trial.samples.tokens[at]) for at in order])
         results = [_summary(one, lengths) | {"base_perplexity": _perplexity(base)} for one in rest]
@@ -71,23 +76,26 @@ def _with_errors(original: Model, others: list[Model], batch: Samples, blocks: l
 
 
 def _predictions(
-    walkers: list[Walker], visits: list[Visit], batch: Samples, found: list[dict[str, list[Tensor]]], step: Step
-) -> None:
+    walkers: list[Walker], visits: list[Visit], batch: Samples, step: Step
+) -> list[dict[str, list[Tensor]]]:
     model = walkers[0].model
+    found: list[dict[str, list[Tensor]]] = [defaultdict(list) for _ in walkers]
     features = [walker.features(batch.tokens, visit) for walker, visit in zip(walkers, visits, strict=True)]
     # A sample's last token has no successor.
     following = torch.tensor([token for sample in batch.tokens for token in (*sample[1:], -1)])
-    for rows in torch.arange(len(following)).split(rows_at_once(model)):
-        step("Comparing predictions", len(rows) * len(walkers) * model.size(model.head or ""))
-        targets = following[rows]
+    following, count = following.to(model.device), rows_at_once(model)
+    for rows in (slice(start, start + count) for start in range(0, len(following), count)):
+        targets = following[rows].clamp_min(0)[:, None]
+        step("Comparing predictions", len(targets) * len(walkers) * model.size(model.head or ""))
         for index, (walker, figures) in enumerate(zip(walkers, found, strict=True)):
             actual = walker.logits(features[index][rows]).log_softmax(1)
-            figures["surprise"].append(-actual.gather(1, targets.clamp_min(0)[:, None])[targets >= 0, 0])
+            figures["surprise"].append(-actual.gather(1, targets)[:, 0])
             if index == 0:
                 expected, best = actual, actual.argmax(1)
             else:
                 figures["same"].append(actual.argmax(1) == best)
                 figures["kl"].append(kl_of(expected, actual))
+    return [figures | {"surprise": [torch.cat(figures["surprise"])[following >= 0]]} for figures in found]
 
 
 def _summary(found: dict[str, Tensor], lengths: Tensor) -> dict[str, Any]:

@@ -16,15 +16,15 @@ def outputs(
 
 
 def embeddings(walker: Walker, samples: Samples, visit: Visit, pooling: Pooling) -> Tensor:
-    return pool(walker.walk(samples.tokens, visit), real_tokens(samples.tokens), pooling)
+    return pool(walker.walk(samples.tokens, visit), real_tokens(samples.tokens, walker.model.device), pooling).cpu()
 
 
 def relevance(walker: Walker, samples: Samples, visit: Visit, verdicts: list[int] | None) -> Tensor:
     """One score a pair: the classifier's, or the logit of "yes" less that of "no" at the last position."""
     logits = walker.walk(samples.tokens, visit, samples.types)
     if verdicts:
-        logits = walker.logits(pool(logits, real_tokens(samples.tokens), "lasttoken"))[:, verdicts]
-    return logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
+        logits = walker.logits(pool(logits, real_tokens(samples.tokens, logits.device), "lasttoken"))[:, verdicts]
+    return (logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]).cpu()
 
 
 def pool(hidden: Tensor, real: Tensor, pooling: Pooling) -> Tensor:
@@ -32,7 +32,7 @@ def pool(hidden: Tensor, real: Tensor, pooling: Pooling) -> Tensor:
     if pooling == "cls":
         return hidden[:, 0]
     if pooling == "lasttoken":
-        return hidden[torch.arange(len(hidden)), real.sum(1) - 1]
+        return hidden[torch.arange(len(hidden), device=hidden.device), real.sum(1) - 1]
     if pooling == "max":
         return hidden.masked_fill(~real[:, :, None], -torch.inf).amax(1)
     return hidden.masked_fill(~real[:, :, None], 0).sum(1) / real.sum(1, keepdim=True)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import islice
 from statistics import fmean
 from typing import Any
@@ -10,9 +11,9 @@ import torch
 from torch import Tensor
 
 from octavo import progress
-from octavo.measure import paired, retrieval, verify
+from octavo.measure import batching, paired, retrieval, verify
 from octavo.models.model import Model
-from octavo.models.walk import Walker, load_block
+from octavo.models.walk import Walker
 from octavo.texts import bm25, tokens
 from octavo.texts.beir import Collection
 from octavo.texts.encoding import Encoder
@@ -38,11 +39,8 @@ def measure(models: list[Model], trial: verify.Trial, encoder: Encoder, collecti
                 encoded = [encoder(item)[0] for item in chunk]
                 # A text may be empty, and a model takes no sample without a token.
                 samples = tokens.joined([item if item.ids else encoder(".")[0] for item in encoded], [])
-                order, parts = [], []
-                for places, batch in tokens.batches(samples):
-                    step(doing, sum(_length(chunk[at]) for at in places))
-                    order += places
-                    parts.append([_run(walker, batch, trial) for walker in walkers])
+                run = partial(_run, walkers, trial, partial(step, doing), sum(map(_length, chunk)) / samples.count)
+                order, parts = batching.each(samples, models[0].device, run)
                 yield [torch.cat(found)[torch.tensor(order).argsort()] for found in zip(*parts, strict=True)]
 
     search = _embedded if trial.pooling else _reranked
@@ -61,10 +59,14 @@ def measure(models: list[Model], trial: verify.Trial, encoder: Encoder, collecti
     return results
 
 
-def _run(walker: Walker, batch: tokens.Samples, trial: verify.Trial) -> Tensor:
-    return retrieval.outputs(
-        walker, batch, lambda index, call: call(load_block(walker.model, index)), trial.pooling, trial.verdicts
-    )
+def _run(
+    walkers: list[Walker], trial: verify.Trial, step: Callable[[float], None], characters: float, batch: tokens.Samples
+) -> list[Tensor]:
+    """`characters` is how many a token stands for."""
+    step(characters * batch.count)
+    visits = [verify.visitor(walker.model, "", 0, batch, lambda *_: None) for walker in walkers]
+    both = zip(walkers, visits, strict=True)
+    return [retrieval.outputs(walker, batch, visit, trial.pooling, trial.verdicts) for walker, visit in both]
 
 
 def _length(item: Query | str) -> int:

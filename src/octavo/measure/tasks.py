@@ -14,6 +14,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from transformers import PreTrainedTokenizerBase
 
 from octavo import progress
@@ -118,6 +119,8 @@ def run(suite: Suite, model: Model, tokenizer: PreTrainedTokenizerBase, limit: i
                 limit=limit,
                 bootstrap_iters=0,
             )
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:  # A task's templates and metrics can fail in any way.
             raise OctavoError(
                 f"lm-eval failed on {label} ({type(error).__name__}: {summary(error)}). Check the task's definition "
@@ -178,7 +181,13 @@ class _Harness(HFLM):  # type: ignore[misc]
         with progress.bar(sum(len(request.args[0]) + 1 for request in requests)) as step:
             done = SimpleNamespace(add_partial=lambda _, asked, __: step(f"Tasks: {self._label}", len(asked[0]) + 1))
             self.set_cache_hook(done)
-            return answer(requests, disable_tqdm=True)
+            while True:
+                try:
+                    return answer(requests, disable_tqdm=True)
+                except torch.OutOfMemoryError:
+                    if self.batch_size_per_gpu == 1:
+                        raise
+                    self.batch_size_per_gpu //= 2
 
 
 @contextmanager

@@ -17,7 +17,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from octavo import devices
 from octavo.errors import OctavoError
+from octavo.kernels import choice
 from octavo.measure.memory import own_peak
 from octavo.models import architecture
 from octavo.models.source import locate
@@ -27,41 +29,50 @@ from octavo.runtime.load import assemble, open_checkpoint
 PROBE_TOKENS, PROBE_SECONDS, PROBE_STEPS = 16, 1.5, 5
 
 
-def _load(folder: str, kind: Any, dtype: str | None) -> Any:
+def _load(folder: str, kind: Any, dtype: str | None, device: torch.device) -> Any:
     """Without a dtype, a checkpoint on our kernels. With one, the original, as transformers itself runs it."""
     source = locate(Path(folder))
     if dtype is None:
-        return assemble(open_checkpoint(source, kind))
+        return assemble(open_checkpoint(source, kind, device))
     skeleton = architecture.build(source, kind)
     # Named, because a config may name code on the Hub as its implementation.
     stacked = any(value.ndim == 3 and "experts" in name for name, value in skeleton.named_parameters())
-    return type(skeleton).from_pretrained(
-        source.folder,
-        dtype=getattr(torch, dtype),
-        attn_implementation=skeleton.config._attn_implementation,
-        experts_implementation="grouped_mm" if stacked else "eager",
+    return (
+        type(skeleton)
+        .from_pretrained(
+            source.folder,
+            dtype=getattr(torch, dtype),
+            attn_implementation=skeleton.config._attn_implementation,
+            experts_implementation="grouped_mm" if stacked else "eager",
+        )
+        .to(device)
     )
 
 
 def _prompts(model: Any, count: int, length: int) -> Tensor:
     """Random tokens, as in vLLM's benchmarks. Special ones are at either end of a vocabulary."""
     size = model.config.get_text_config().vocab_size
-    return torch.randint(size // 8, size // 2, (count, length), generator=torch.Generator().manual_seed(0))
+    ids = torch.randint(size // 8, size // 2, (count, length), generator=torch.Generator().manual_seed(0))
+    return ids.to(model.device)
 
 
 def _advance(model: Any, ids: Tensor, state: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
     """The likeliest next token of each row, and the cache."""
     last = {"logits_to_keep": 1} if model._supports_logits_to_keep() else {}
     output = model(input_ids=ids, use_cache=True, **state, **last)
-    return output.logits[:, -1:].argmax(2), {key: output[key] for key in output if key.startswith(("past", "cache"))}
+    following = output.logits[:, -1:].argmax(2)
+    devices.wait(ids.device)
+    return following, {key: output[key] for key in output if key.startswith(("past", "cache"))}
 
 
 def _answer(model: Any, ids: Tensor, length: int, tick: Callable[[], None]) -> float:
     """Seconds to the last token. With a length of 0, one pass."""
     started, state = time.perf_counter(), dict[str, Any]()
+    device = ids.device
     for _ in range(max(length, 1)):
         ids, state = _advance(model, ids, state) if length else (model(input_ids=ids), state)
         tick()
+    devices.wait(device)
     return time.perf_counter() - started
 
 
@@ -80,7 +91,7 @@ def _probe(model: Any, work: dict[str, int], batches: list[int]) -> dict[str, An
         ids, state = _advance(model, _prompts(model, 1, count * (length + work["output_len"] // 2) // length), {})
         try:
             for cache in state.values():
-                cache.reorder_cache(torch.zeros(batch, dtype=torch.long))
+                cache.reorder_cache(ids.new_zeros(batch))
             ids, state = _advance(model, ids.expand(batch, 1), state)
         except (AttributeError, RuntimeError):
             ids, state = _advance(model, _prompts(model, batch, 1), {})
@@ -92,28 +103,37 @@ def _emit(**event: Any) -> None:
     print(json.dumps(event), flush=True)
 
 
-def main(request: dict[str, Any]) -> None:
+def main(request: dict[str, Any], device: torch.device) -> None:
     torch.set_num_threads(request["threads"])
     work = request["workload"]
     for dtype in request["dtypes"]:
         started = time.perf_counter()
-        model = _load(request["folder"], request["kind"], dtype)
+        model = _load(request["folder"], request["kind"], dtype, device)
         loading = time.perf_counter() - started
         if "probe" in request:
             _emit(dtype=dtype, loading=loading, **_probe(model, work, request["probe"]))
         for name, (batch, length, runs) in request.get("runs", {}).items():
             ids = _prompts(model, batch * runs, work["input_len"]).split(batch)
-            _answer(model, ids[0][: work["batch_size"]], min(length, 4), lambda: None)
+            # A GPU compiles a kernel for each class of batch size.
+            _answer(
+                model, ids[0][: work["batch_size"] if device == devices.CPU else batch], min(length, 4), lambda: None
+            )
             for prompts in ids:
                 _emit(starting=name)
                 seconds = _answer(model, prompts, length, lambda: _emit(tick=True))
-                _emit(measure=name, seconds=seconds, peak=own_peak())
+                _emit(
+                    kernel=choice.on(device),
+                    measure=name,
+                    seconds=seconds,
+                    peak=own_peak() if device == devices.CPU else devices.peak_memory(device),
+                )
         del model
 
 
 if __name__ == "__main__":
     try:
-        with torch.inference_mode():
-            main(json.loads(sys.argv[1]))
+        asked = json.loads(sys.argv[1])
+        with torch.inference_mode(), devices.using(chosen := devices.choose(asked["device"])):
+            main(asked, chosen)
     except OctavoError as error:
         sys.exit(str(error))

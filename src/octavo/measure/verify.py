@@ -11,7 +11,7 @@ from octavo.errors import OctavoError
 from octavo.kernels import choice
 from octavo.manifest import Verification
 from octavo.measure import divergence, retrieval
-from octavo.models import architecture, kinds
+from octavo.models import ahead, architecture, kinds
 from octavo.models.model import Model
 from octavo.models.walk import Call, Visit, Walker, load_block
 from octavo.progress import Step
@@ -77,6 +77,7 @@ def cost(model: Model, trial: Trial) -> float:
 def visitor(model: Model, label: str, rate: float, samples: Samples, step: Step) -> Visit:
     def visit(index: int, call: Call) -> Any:
         step(f"Scoring the {label}, block {index + 1}", samples.count * rate * model.cost(model.blocks[index]))
+        ahead.hint(model, index + 1)
         return call(load_block(model, index))
 
     return visit
@@ -90,7 +91,7 @@ def verify_checkpoint(original: Model, quantized: Model, trial: Trial, step: Ste
         (Walker(original), visitor(original, "original", 1, samples, step)),
         (Walker(quantized), visitor(quantized, "result", QUANTIZED_COST, samples, step)),
     )
-    record = Verification(text=samples.sources[0], kernel=choice.chosen(), limit=trial.max_kl)
+    record = Verification(text=samples.sources[0], kernel="", limit=trial.max_kl)
     if trial.pooling:
         vectors = [retrieval.embeddings(walker, samples, visit, trial.pooling) for walker, visit in both]
         cosines = torch.cosine_similarity(vectors[0], vectors[1])
@@ -105,6 +106,7 @@ def verify_checkpoint(original: Model, quantized: Model, trial: Trial, step: Ste
         expected, actual = (walker.features(samples.tokens, visit) for walker, visit in both)
         by_token, record.top1 = divergence.divergence(both[0][0], expected, both[1][0], actual, step)
         record.kl = float(by_token.mean())
+    record.kernel = choice.on(quantized.device)
     return record
 
 

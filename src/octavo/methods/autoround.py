@@ -64,7 +64,8 @@ def tune(
         for name, weight in rounded.items():
             weights[name].copy_(weight.dequantize())
         with clock("score"):
-            return sum(float(_loss(block, given, at)) for at in range(len(given.lengths))) / sum(given.lengths)
+            losses = torch.stack([_loss(block, given, at) for at in range(len(given.lengths))])
+            return float(losses.double().sum()) / sum(given.lengths)
 
     before = loss(start)
     # FP8's error is relative, so clipping gains it nothing.
@@ -104,7 +105,7 @@ def _clip(
     block: nn.Module, floats: Mapping[str, Tensor], start: Weights, given: Lessons, steps: int, clock: Clock
 ) -> Weights:
     """Tune by how much each scale shrinks. Gives the weights rounded to nearest with those scales."""
-    tuned, shares = {}, {name: torch.ones(weight.scales.shape) for name, weight in start.items()}
+    tuned, shares = {}, {name: torch.ones_like(weight.scales, dtype=torch.float32) for name, weight in start.items()}
 
     def settle(name: str) -> None:
         scales = (start[name].scales * shares[name]).to(start[name].scales.dtype)

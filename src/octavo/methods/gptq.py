@@ -5,13 +5,15 @@ column i is W[:, i] + Σ_j M[i, j] · (W[:, j] - Ŵ[:, j]). That is GPTQ's updat
 which needs one Cholesky factorisation and no inverse. Scales are fixed beforehand, so the order leaves no trace.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from octavo import _native
+from octavo.devices import CPU
+from octavo.methods import columns
+from octavo.methods.observe import Seen
 from octavo.scheme import Scheme
 from octavo.weight import QuantizedWeight
 
@@ -19,6 +21,7 @@ from octavo.weight import QuantizedWeight
 DAMPING = 0.01, 0.1, 1.0
 # Rows are independent. This many weights at a time bound the copies, and this many rows keep the threads fed.
 SOLVE_ELEMENTS, MIN_ROWS = 1 << 23, 2048
+GPU_SOLVE_ELEMENTS = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -32,42 +35,45 @@ class Factor:
 Shared = tuple[Factor, list[str]]
 
 
-def factor(hessian: Tensor, tokens: int) -> Factor | None:
-    """From the Hessian of this many tokens. None if no damping makes it positive definite."""
-    rising = hessian.diagonal().argsort(stable=True)
-    mean = float(hessian.diagonal().mean())
-    # Few tokens leave most directions unseen, and error that is pushed into those does not go away.
-    doubt = min(1.0, (len(hessian) / tokens) ** 2)
+def factor_all(inputs: Sequence[Seen]) -> list[Factor | None]:
+    """None where no damping makes the Hessian positive definite. It waits for the device once for each damping."""
+    found: list[Factor | None] = [None] * len(inputs)
     for damping in DAMPING:
-        damped = hessian[rising[:, None], rising]
-        damped.diagonal().add_(damping * mean).mul_(1 + doubt)
-        # The lower factor of the reversed matrix is the upper factor of the matrix.
-        lower, failed = torch.linalg.cholesky_ex(damped)
-        del damped
-        if not failed and lower.sum().isfinite():
-            return Factor(rising.flip(0), lower.div_(lower.diagonal().clone()).T.flip(0, 1), damping != DAMPING[0])
-    return None
+        if tried := {at: _attempt(one, damping) for at, one in enumerate(inputs) if not found[at]}:
+            for at, sound in zip(list(tried), torch.stack([flag for _, flag in tried.values()]).tolist(), strict=True):
+                found[at] = tried[at][0] if sound else None
+        del tried
+    return found
 
 
-def solve(weight: Tensor, scales: Tensor, scheme: Scheme, found: Factor, kernel: str | None = None) -> Tensor:
+def _attempt(seen: Seen, damping: float) -> tuple[Factor, Tensor]:
+    hessian = seen.hessian
+    assert hessian is not None
+    rising = hessian.diagonal().argsort(stable=True)
+    # Few tokens leave most directions unseen, and error that is pushed into those does not go away.
+    doubt = min(1.0, (len(hessian) / seen.tokens) ** 2)
+    damped = hessian[rising[:, None], rising]
+    damped.diagonal().add_(damping * hessian.diagonal().mean()).mul_(1 + doubt)
+    # The lower factor of the reversed matrix is the upper factor of the matrix.
+    lower, failed = torch.linalg.cholesky_ex(damped)
+    del damped
+    sound = (failed == 0) & lower.sum().isfinite()
+    return Factor(rising.flip(0), lower.div_(lower.diagonal().clone()).T.flip(0, 1), damping != DAMPING[0]), sound
+
+
+def solve(weight: Tensor, scales: Tensor, scheme: Scheme, found: Factor, inner: columns.Solve | None = None) -> Tensor:
     """The [N, K] values, over their scales, whose nearest codes are GPTQ's."""
-    n, k = weight.shape
+    k, inner = weight.shape[1], inner or columns.solver(weight.device, scheme.is_fp8)
     weights, by_group = weight.index_select(1, found.order).T.contiguous(), scales.float().T.contiguous()
     groups = found.order // (k // len(by_group))
-    targets, errors = torch.zeros(k, n), torch.empty(k, n)
-    for start in range(0, k, _native.SOLVE_COLUMNS):
-        part = slice(start, start + _native.SOLVE_COLUMNS)
+    targets, errors = torch.zeros_like(weights), torch.empty_like(weights)
+    for start in range(0, k, columns.WIDTH):
+        part = slice(start, start + columns.WIDTH)
         if start:
             targets[part] = found.feedback[part, :start] @ errors[:start]
-        _native.solve_columns(
-            kernel or _native.kernels()[0],
-            weights[part],
-            by_group[groups[part]],
-            found.feedback[part, part].contiguous(),
-            scheme.name == "fp8",
-            targets[part],
-            errors[part],
-            torch.get_num_threads(),
+        feedback = found.feedback[part, part].contiguous()
+        inner(
+            weights[part], by_group.index_select(0, groups[part]), feedback, scheme.is_fp8, targets[part], errors[part]
         )
     return errors.index_copy_(0, found.order, targets).T.contiguous()
 
@@ -77,7 +83,8 @@ def solve_all(
 ) -> Iterator[tuple[str, Tensor]]:
     """`solve` for each layer that has a factor, with the scales of `nearest`. Layers that share one are stacked."""
     for found, names in factors:
-        rows = max(MIN_ROWS, SOLVE_ELEMENTS // len(found.order))
+        elements = SOLVE_ELEMENTS if found.order.device == CPU else GPU_SOLVE_ELEMENTS
+        rows = max(MIN_ROWS, elements // len(found.order))
         count = max(1, rows // max(len(weights[name]) for name in names))
         for stacked in (names[start : start + count] for start in range(0, len(names), count)):
             weight = torch.cat([weights[name] for name in stacked]) if len(stacked) > 1 else weights[stacked[0]]

@@ -26,8 +26,8 @@ Gram = Callable[[Tensor, Tensor], None]
 class Seen:
     """What the readers of one site were given."""
 
+    powers: Tensor  # for each channel, the sum of fourth powers
     tokens: int = 0
-    powers: Tensor | int = 0  # for each channel, the sum of fourth powers
     peaks: Tensor | None = None  # for each channel, the largest magnitude
     hessian: Tensor | None = None
     waiting: list[Tensor] = field(default_factory=list)
@@ -44,12 +44,21 @@ class Seen:
 def observe(
     block: nn.Module, sites: Sequence[Site], gram: Gram | None = None, peaks: bool = False
 ) -> Iterator[dict[Site, Seen]]:
-    """Gather each site's statistics from samples that pass through the block one by one. `gram` asks for Hessians.
+    """Gather each site's statistics from samples that pass through the block, unpadded. `gram` asks for Hessians.
 
     Each token is first brought to unit length. A few tokens have huge activations, and would otherwise decide
     everything, though the engine's scale for each token and the next norm both absorb their size.
     """
-    seen = {site: Seen() for site in sites}
+    length = 0
+
+    def empty(site: Site) -> Seen:
+        weight = block.get_parameter(f"{site.readers[0]}.weight")
+        zeros = partial(weight.new_zeros, weight.shape[1])
+        return Seen(zeros(), peaks=zeros() if peaks else None)
+
+    def enter(module: nn.Module, args: tuple[Tensor, ...]) -> None:
+        nonlocal length
+        length = args[0].shape[1]
 
     def flush(total: Seen) -> None:
         rows, total.waiting = torch.cat(total.waiting), []
@@ -64,14 +73,17 @@ def observe(
         if peaks:
             total.peaks = _peaks(total.peaks, x)
         x = nn.functional.normalize(x, eps=1e-30)
-        total.powers = total.powers + x.square().square_().sum(0)
+        total.powers += x.square().square_().sum(0)
         if gram:
-            x[0] *= FIRST_TOKEN_LENGTH if whole else 1
+            if whole:
+                x[::length].mul_(FIRST_TOKEN_LENGTH)
             total.waiting.append(x)
             if sum(map(len, total.waiting)) >= min(GRAM_ROWS, x.shape[1]):
                 flush(total)
 
+    seen = {site: empty(site) for site in sites}
     with ExitStack() as hooks:
+        hooks.enter_context(block.register_forward_pre_hook(enter))
         for site, total in seen.items():
             name = (site.gates + site.readers)[0]
             hook = partial(add, total, not is_routed(name))

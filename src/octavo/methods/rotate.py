@@ -13,6 +13,7 @@ from functools import partial, reduce
 import torch
 from torch import Tensor
 
+from octavo.devices import CPU
 from octavo.errors import some
 from octavo.models.families import Site, sites_in, value_heads
 from octavo.models.model import Model, is_tied, unused
@@ -38,14 +39,14 @@ class Rotation:
         return (self.outer @ (grid @ self.inner)).reshape(x.shape)
 
 
-def rotation(width: int, seed: int) -> Rotation:
+def rotation(width: int, seed: int, device: torch.device = CPU) -> Rotation:
     """For any width: Hadamard matrices serve its factors of two, and the Hartley transform what is left."""
     twos = width & -width
     odd, inner = width // twos, min(twos, 128)
     angles = torch.outer(*[torch.arange(odd, dtype=torch.float64)] * 2) * (2 * math.pi / odd)
     outer = torch.kron((angles.cos() + angles.sin()) / math.sqrt(odd), _hadamard(twos // inner))
     signs = torch.randint(2, (width,), generator=torch.Generator().manual_seed(seed % 2**63)) * 2.0 - 1
-    return Rotation(signs, outer.float(), _hadamard(inner).float())
+    return Rotation(*(part.float().to(device) for part in (signs, outer, _hadamard(inner))))
 
 
 def _hadamard(size: int) -> Tensor:
@@ -94,7 +95,7 @@ def rotated(model: Model, r1: Rotation | None, r2: bool, seed: int) -> Model:
 
     def read(norm: str, site: Site, readers: list[str], turn: Rotation) -> None:
         # A norm commutes with a rotation once its gain has moved into its readers.
-        gain = model.stored(f"{norm}.weight").read().float() + site.zero_centred
+        gain = model.stored(f"{norm}.weight").read().float().to(model.device) + site.zero_centred
         left[f"{norm}.weight"].append(partial(torch.full_like, fill_value=1 - site.zero_centred))
         for reader in readers:
             right[f"{reader}.weight"] += [gain.mul, turn]
@@ -109,7 +110,7 @@ def rotated(model: Model, r1: Rotation | None, r2: bool, seed: int) -> Model:
                 write(readers[0], r1)
             if r2 and site.by_head:
                 width, sharing = value_heads(block, site)
-                heads = rotation(width, seed + 1 + index)
+                heads = rotation(width, seed + 1 + index, model.device)
                 write(source, heads, model.stored(f"{readers[0]}.weight").shape[1] // sharing)
                 right[f"{readers[0]}.weight"].append(heads)
 
@@ -124,7 +125,8 @@ def rotated(model: Model, r1: Rotation | None, r2: bool, seed: int) -> Model:
     store = dict(model.store)
     for name, key in model.stored_as.items():
         if changes := right[name] + left[name]:
-            store[key] = changed(store[key], partial(reduce, lambda x, change: change(x), changes), not left[name])
+            turn = partial(reduce, lambda x, change: change(x), changes)
+            store[key] = changed(store[key], turn, not left[name], model.device)
     return replace(model, store=store)
 
 

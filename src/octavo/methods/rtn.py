@@ -1,11 +1,12 @@
-"""Round to nearest. The loop is native (`csrc/rounding.h`): one pass over memory, where torch would make six."""
+"""Round to nearest. On the CPU that is `csrc/rounding.h`: one pass over memory, where torch makes six."""
 
 import torch
 from torch import Tensor
 
 from octavo import _native
+from octavo.devices import CPU
 from octavo.scheme import Scheme
-from octavo.weight import QuantizedWeight, code_dtype
+from octavo.weight import QuantizedWeight, code_dtype, limit, to_codes
 
 _DTYPES = torch.float32, torch.bfloat16, torch.float16  # in the order of `Dtype` in csrc/kernel.h
 
@@ -25,6 +26,8 @@ def quantize(
     """
     n, k = weight.shape
     weight = (weight if weight.dtype in _DTYPES else weight.float()).detach().contiguous()
+    if weight.device != CPU:
+        return in_torch(weight, scheme, scale_dtype, search, narrow)
     codes, scales = torch.empty(n, k, dtype=torch.int8), torch.empty(n, scheme.groups(k), dtype=torch.float32)
     _native.round_weight(
         kernel or _native.kernels()[0],
@@ -44,3 +47,29 @@ def quantize(
 def scale_for(values: Tensor, scheme: Scheme, dtype: torch.dtype) -> Tensor:
     """The one scale, [1], that clips none of these values."""
     return quantize(values.reshape(1, -1), Scheme(scheme.name), dtype).scales[0]
+
+
+def in_torch(weight: Tensor, scheme: Scheme, dtype: torch.dtype, search: bool, narrow: bool) -> QuantizedWeight:
+    """The native loop's codes and scales to the bit, but for a tie in the search."""
+    groups = weight.float().unflatten(1, (scheme.groups(weight.shape[1]), -1))
+    top = groups.abs().amax(2, keepdim=True)
+    # A GPU divides by a plain number through its reciprocal, which rounds twice.
+    exact = top / torch.full_like(top, 127 if narrow else limit(scheme))
+    scales = torch.where(top == 0, 2**-14, _storable(exact, dtype, narrow))
+    if search:
+        widest, least = scales, torch.full_like(scales, torch.inf)
+        for step in range(24):
+            factor = torch.tensor(step) / 24 + 1 if scheme.is_fp8 else 1 - step / 256
+            tried = _storable(widest * float(factor), dtype, False)
+            values = groups / tried
+            error = values.sub_(to_codes(values, scheme).float()).square_().sum(2, keepdim=True) * (tried / widest) ** 2
+            scales, least = torch.where(error < least, tried, scales), torch.minimum(error, least)
+    return QuantizedWeight(to_codes(groups / scales, scheme).flatten(1), scales[:, :, 0].to(dtype), scheme)
+
+
+def _storable(exact: Tensor, dtype: torch.dtype, nearest: bool) -> Tensor:
+    """Rounded up to a number of `dtype`, or to the nearest, as `csrc/rounding.h` explains."""
+    exact, dropped = exact.clamp_min(2**-126), {torch.bfloat16: 0xFFFF, torch.float16: 0x1FFF}.get(dtype, 0)
+    bits = exact.view(torch.int32) + ((dropped + 1) // 2 if nearest else dropped)
+    rounded = torch.where(exact.isfinite(), (bits & ~dropped).view(torch.float32), exact)
+    return torch.where(exact < 2**-14, (exact * 2**24).ceil() * 2**-24, rounded) if dtype is torch.float16 else rounded

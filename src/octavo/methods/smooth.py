@@ -19,21 +19,24 @@ STRENGTH = 2 / 3
 LIMIT = 64.0
 
 
-def fold(
-    block: nn.Module, seen: Mapping[Site, Seen], dtypes: Mapping[str, torch.dtype], exact: bool = False
-) -> dict[Site, Tensor]:
-    """Smooth the block and its statistics in place. Gives what each source's outputs were divided by.
-
-    `dtypes` says how each parameter will be stored. With `exact`, scales are powers of two, so that a layer which
-    stays in 16 bits is not rounded again.
-    """
+def choose(block: nn.Module, seen: Mapping[Site, Seen], exact: bool = False) -> dict[Site, Tensor]:
+    """With `exact`, scales are powers of two, so that a layer which stays in 16 bits is not rounded again."""
     # All scales come from the original weights: a site's rescaled rows say nothing of how much they matter.
     scales = {
         site: _scales(block, site, total) for site, total in seen.items() if site.source and total.tokens >= MIN_TOKENS
     }
-    if exact:
-        scales = {site: scale.log2().round().exp2() for site, scale in scales.items()}
-    for site, scale in scales.items():
+    return {site: scale.log2().round().exp2() for site, scale in scales.items()} if exact else scales
+
+
+def fold(
+    block: nn.Module, seen: Mapping[Site, Seen], wanted: Mapping[Site, Tensor], dtypes: Mapping[str, torch.dtype]
+) -> dict[Site, Tensor]:
+    """Smooth the block and its statistics in place. Gives what each source's outputs were divided by.
+
+    `dtypes` says how each parameter will be stored.
+    """
+    scales = dict(wanted)
+    for site, scale in wanted.items():
         source = block.get_submodule(site.source)
         weight = source.get_parameter("weight")[-len(scale) :]
         if weight.ndim == 1:
@@ -47,7 +50,7 @@ def fold(
             weight.div_(scale[:, None])
         if (bias := getattr(source, "bias", None)) is not None:
             bias[-len(scale) :].div_(scale)
-        columns = scale[_channels(block, site)]
+        columns = scale.view(-1, 1, (shape := _layout(block, site))[2]).expand(shape).flatten()
         for name in site.gates + site.readers:
             block.get_parameter(f"{name}.weight").mul_(columns)
         seen[site].divide(columns)
@@ -55,13 +58,12 @@ def fold(
 
 
 def _scales(block: nn.Module, site: Site, seen: Seen) -> Tensor:
-    channels = _channels(block, site)
-    energy = torch.zeros(len(channels))
+    shape, energy = _layout(block, site), torch.zeros_like(seen.powers)
     for name in site.readers:
         for rows in block.get_parameter(f"{name}.weight").split(256):
             energy += rows.square().sum(0)
-    activation = _floored(torch.bincount(channels, torch.as_tensor(seen.powers)) ** (1 / 4))
-    column = _floored(torch.bincount(channels, energy).sqrt())
+    activation = _floored(seen.powers.view(shape).sum(1).flatten() ** (1 / 4))
+    column = _floored(energy.view(shape).sum(1).flatten().sqrt())
     scale = activation**STRENGTH / column ** (1 - STRENGTH)
     return (scale / scale.median()).clamp(1 / LIMIT, LIMIT)
 
@@ -71,13 +73,13 @@ def _floored(sizes: Tensor) -> Tensor:
     return sizes.clamp_min(sizes.median() / 16 + 1e-20)
 
 
-def _channels(block: nn.Module, site: Site) -> Tensor:
-    """For each input channel of the readers, which of the site's scales it takes."""
+def _layout(block: nn.Module, site: Site) -> tuple[int, int, int]:
+    """The readers' input channels as a shape, along whose middle axis they share a scale."""
     width = block.get_parameter(f"{site.readers[0]}.weight").shape[1]
     source = block.get_parameter(f"{site.source}.weight")
     if not site.by_head:
-        return torch.arange(width)
+        return 1, 1, width
     if source.ndim == 1:  # one norm for all heads
-        return torch.arange(width) % len(source)
+        return 1, width // len(source), len(source)
     head, sharing = value_heads(block, site)
-    return torch.arange(width // sharing).view(-1, head).repeat_interleave(sharing, 0).flatten()
+    return width // sharing // head, sharing, head

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from copy import copy, deepcopy
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
@@ -10,8 +11,8 @@ from octavo.models import names
 from octavo.models.model import Model
 
 
-def fill(model: Model, name: str, skip: Collection[str] = ()) -> nn.Module:
-    """A float32 copy of one module (or of the model, for ""). Modules and parameters in `skip` stay empty."""
+def fill(model: Model, name: str, skip: Collection[str] = (), dtype: torch.dtype = torch.float32) -> nn.Module:
+    """A copy of one module (or of the model, for "") on its device. Modules and parameters in `skip` stay empty."""
     original = model.skeleton.get_submodule(name)
     # What will not change is shared with the skeleton: copying it would take longer than reading the weights.
     skipped = [module for path, module in original.named_modules(prefix=name) if path in skip]
@@ -19,10 +20,12 @@ def fill(model: Model, name: str, skip: Collection[str] = ()) -> nn.Module:
     shared += [
         value for module in original.modules() if isinstance(value := vars(module).get("config"), PreTrainedConfig)
     ]
-    return _fill(model, name, deepcopy(original, {id(part): part for part in shared}), skip, {})
+    return _fill(model, name, deepcopy(original, {id(part): part for part in shared}), skip, dtype, {})
 
 
-def _fill(model: Model, name: str, module: nn.Module, skip: Collection[str], made: dict[str, Tensor]) -> nn.Module:
+def _fill(
+    model: Model, name: str, module: nn.Module, skip: Collection[str], dtype: torch.dtype, made: dict[str, Tensor]
+) -> nn.Module:
     if name in skip:
         return module
     prefix, substitute = f"{name}." if name else "", model.substitutes.get(name)
@@ -33,10 +36,17 @@ def _fill(model: Model, name: str, module: nn.Module, skip: Collection[str], mad
         if key in model.converted and key not in made:
             made |= names.convert(model.skeleton, model.store, model.converted[key])
         if key in made or key in model.stored_as:
-            value = (made.pop(key) if key in made else model.stored(key).read()).to(empty.dtype)
-            setattr(module, leaf, nn.Parameter(value, False) if isinstance(empty, nn.Parameter) else value)
+            value = (made.pop(key) if key in made else model.stored(key).read()).to(model.device, non_blocking=True)
+            if isinstance(empty, nn.Parameter):
+                setattr(
+                    module, leaf, nn.Parameter(value.to(dtype if empty.is_floating_point() else empty.dtype), False)
+                )
+            else:
+                setattr(module, leaf, value.to(empty.dtype))
+        elif not empty.is_meta:
+            setattr(module, leaf, empty.to(model.device, non_blocking=True))
     for leaf, child in list(module.named_children()):
-        setattr(module, leaf, _fill(model, prefix + leaf, child, skip, made))
+        setattr(module, leaf, _fill(model, prefix + leaf, child, skip, dtype, made))
     return substitute(module) if substitute else module
 
 
@@ -45,5 +55,6 @@ def embed(embedding: nn.Module, read: Callable[[Tensor], Tensor], ids: Tensor) -
     rows, renumbered = ids.unique(return_inverse=True)
     # A shallow copy, so that several threads may share the module.
     small = copy(embedding)
-    vars(small).update(_parameters={**embedding._parameters, "weight": read(rows).float()}, padding_idx=None)
+    table = read(rows).to(ids.device).float()
+    vars(small).update(_parameters={**embedding._parameters, "weight": table}, padding_idx=None)
     return type(embedding).forward(small, renumbered)

@@ -22,7 +22,7 @@ _LEAST_WORK = 1 << 24
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if _ONEDNN and x.numel() * len(weight) >= _LEAST_WORK:
+    if _ONEDNN and x.is_cpu and x.numel() * len(weight) >= _LEAST_WORK:
         return nn.functional.linear(x.contiguous().to_mkldnn(), weight, bias).to_dense()
     return nn.functional.linear(x, weight, bias)
 

@@ -9,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from octavo.devices import CPU
 from octavo.errors import OctavoError, some
 from octavo.models import architecture, experts, names
 from octavo.models.experts import Experts
@@ -37,6 +38,7 @@ class Model:
     converted: dict[str, names.Conversion]
     duplicates: dict[str, str]  # a tensor stored for both sides of a tie, and the one that it equals
     substitutes: dict[str, Substitute]  # by module name
+    device: torch.device = CPU  # where its parts are read to
 
     def stored(self, parameter: str) -> Stored:
         return self.store[self.stored_as[parameter]]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from octavo.devices import CPU
 from octavo.models.store import Store, Stored
 from octavo.scheme import Scheme
 from octavo.weight import QuantizedWeight
@@ -19,20 +20,24 @@ def place(stored: Stored) -> list[Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class Changed(Stored):
-    """A stored tensor as a function leaves it. It reads as float32."""
+    """A stored tensor as a function leaves it. It reads as float32, on the device that the function runs on."""
 
     change: Callable[[Tensor], Tensor]
     origin: Stored
     by_row: bool  # each row is changed on its own, so that it can be read in parts
+    device: torch.device
 
     def read(self) -> Tensor:
-        return self.change(self.origin.read().float())
+        return self._changed(self.origin.read())
 
     def rows(self, start: int, stop: int) -> Tensor:
-        return self.change(self.origin.rows(start, stop).float()) if self.by_row else self.read()[start:stop]
+        return self._changed(self.origin.rows(start, stop)) if self.by_row else self.read()[start:stop]
 
     def take(self, rows: list[int]) -> Tensor:
-        return self.change(self.origin.take(rows).float()) if self.by_row else self.read()[rows]
+        return self._changed(self.origin.take(rows)) if self.by_row else self.read()[rows]
+
+    def _changed(self, value: Tensor) -> Tensor:
+        return self.change(value.to(self.device, non_blocking=True).float())
 
     def written(self) -> Tensor:
         out = torch.empty(self.shape, dtype=self.dtype)
@@ -42,8 +47,8 @@ class Changed(Stored):
         return out
 
 
-def changed(stored: Stored, change: Callable[[Tensor], Tensor], by_row: bool) -> Changed:
-    return Changed(*place(stored), change=change, origin=stored, by_row=by_row)
+def changed(stored: Stored, change: Callable[[Tensor], Tensor], by_row: bool, device: torch.device = CPU) -> Changed:
+    return Changed(*place(stored), change=change, origin=stored, by_row=by_row, device=device)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ The model's own `forward` does everything around the blocks (embedding, masks, p
 scaling), and each call of a block is handed to a visitor. So no architecture is written again here, or traced.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from octavo import devices
 from octavo.models.fill import embed, fill
 from octavo.models.floats import accelerate, linear
 from octavo.models.model import Model, linear_shape
@@ -57,7 +58,8 @@ class Walker:
         table = model.stored(f"{model.embedding}.weight")
         embedding.forward = partial(embed, embedding, lambda rows: table.take(rows.tolist()))
         # Some models send the tokens to wherever the table is.
-        embedding.weight = nn.Parameter(torch.empty(0, 0), False)
+        embedding.weight = nn.Parameter(torch.empty(0, 0, device=model.device), False)
+        self._slices: dict[int, Tensor] = {}
         self._last: tuple[list[list[int]], Any]
 
     def walk(self, samples: list[list[int]], visit: Visit, types: list[list[int]] | None = None) -> Tensor:
@@ -78,7 +80,7 @@ class Walker:
 
     def features(self, samples: list[list[int]], visit: Visit) -> Tensor:
         """The head's input for every token but the padding, [tokens, width]."""
-        return self.walk(samples, visit)[real_tokens(samples)]
+        return self.walk(samples, visit)[real_tokens(samples, self.model.device)]
 
     def logits(self, features: Tensor) -> Tensor:
         """The logits for some rows of `features`, scaled or capped as the model does it."""
@@ -89,11 +91,9 @@ class Walker:
 
     def pull(self, gradient: Tensor) -> Tensor:
         """A gradient at the logits as one at the head's input, up to the model's scaling of its logits."""
-        weight = self.model.stored(f"{self.model.head}.weight")
-        step = max(1, HEAD_SLICE_ELEMENTS // weight.shape[1])
-        pulled = gradient.new_zeros(len(gradient), weight.shape[1])
-        for start in range(0, weight.shape[0], step):
-            pulled.addmm_(gradient[:, start : start + step], weight.rows(start, start + step).float())
+        pulled = gradient.new_zeros(len(gradient), self.model.stored(f"{self.model.head}.weight").shape[1])
+        for words, weight in self._head():
+            pulled.addmm_(gradient[:, words], weight)
         return pulled
 
     def calls(self, sample: list[int], types: list[int] | None = None) -> tuple[Tensor, list[Call]]:
@@ -128,7 +128,7 @@ class Walker:
         inputs = {"input_ids": _padded(samples, self._padding()), "attention_mask": real_tokens(samples).long()}
         if types:
             inputs["token_type_ids"] = _padded(types, 0)
-        return self._shell(**inputs, use_cache=False)
+        return self._shell(**{name: value.to(self.model.device) for name, value in inputs.items()}, use_cache=False)
 
     def _padding(self) -> int:
         """A decoder that classifies finds each sample's end by this token, not by the mask."""
@@ -139,12 +139,20 @@ class Walker:
         head = self._shell.get_submodule(self.model.head or "")
         if not self._streamed:
             return type(head).forward(head, features)
-        weight = self.model.stored(f"{self.model.head}.weight")
-        logits = features.new_empty(len(features), weight.shape[0])
-        step = max(1, HEAD_SLICE_ELEMENTS // weight.shape[1])
-        for start in range(0, weight.shape[0], step):
-            logits[:, start : start + step] = linear(features, weight.rows(start, start + step).float())
+        logits = features.new_empty(len(features), self.model.stored(f"{self.model.head}.weight").shape[0])
+        for words, weight in self._head():
+            logits[:, words] = linear(features, weight)
         return logits if head.bias is None else logits.add_(head.bias)  # type: ignore[arg-type]
+
+    def _head(self) -> Iterator[tuple[slice, Tensor]]:
+        """The head's weight in slices of the vocabulary. A GPU with room to spare keeps them."""
+        weight, device = self.model.stored(f"{self.model.head}.weight"), self.model.device
+        step = max(1, HEAD_SLICE_ELEMENTS // weight.shape[1])
+        keep = not self._slices and device != devices.CPU and 16 * weight.nbytes < devices.free_memory(device)
+        for start in range(0, weight.shape[0], step):
+            rows = self._slices[start] if start in self._slices else weight.rows(start, start + step).to(device)
+            self._slices |= {start: rows} if keep else {}
+            yield slice(start, start + step), rows.float()
 
 
 def load_block(model: Model, index: int) -> nn.Module:
@@ -155,10 +163,10 @@ def _padded(rows: list[list[int]], value: int) -> Tensor:
     return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=value)
 
 
-def real_tokens(samples: list[list[int]]) -> Tensor:
+def real_tokens(samples: list[list[int]], device: torch.device = devices.CPU) -> Tensor:
     """Which positions of the batch are not padding."""
     lengths = torch.tensor([len(sample) for sample in samples])
-    return torch.arange(int(lengths.max())) < lengths[:, None]
+    return (torch.arange(int(lengths.max())) < lengths[:, None]).to(device)
 
 
 def hidden_states(output: Any) -> Tensor:

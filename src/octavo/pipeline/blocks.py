@@ -1,75 +1,118 @@
 """The block loop. Each block is saved as it is finished, so a run that stops continues from the next."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 
+from octavo.devices import CPU
 from octavo.methods.autoround import STEP_TOKENS
-from octavo.models.store import read_ahead
+from octavo.models import ahead
+from octavo.models.store import Store
+from octavo.models.walk import load_block
 from octavo.pipeline import parts
 from octavo.pipeline.activations import Activations, Feed
-from octavo.pipeline.block import Stream, quantize_block
+from octavo.pipeline.block import quantize_block
 from octavo.pipeline.job import Job
 from octavo.pipeline.parts import Part
 from octavo.pipeline.proof import Witness
+from octavo.pipeline.stream import Stream, patiently
 from octavo.pipeline.workspace import Workspace, sync
+from octavo.pipeline.world import ALONE, World
 from octavo.progress import Clock, Step
 
 # Reading and rounding a weight takes about as long as passing this many tokens through it.
 ROUNDING_COST = 400
 
 
-def remaining(job: Job, work: Workspace) -> range:
-    count = len(job.model.blocks) if job.staged else 0
-    return range(len(parts.reports(work, count)), count)
+def team(job: Job, world: World) -> World:
+    """The ranks that work on one block together. Without samples to split, each takes whole blocks.
+
+    So it does for AutoRound, whose steps are too small to split. Every block learns from the float model, so none
+    waits for another.
+    """
+    return world if job.calibration and job.recipe.method != "autoround" else ALONE
 
 
-def cost(job: Job, index: int) -> float:
+def share(job: Job, world: World, indices: list[int]) -> list[int]:
+    return indices if team(job, world) is world else indices[world.rank :: world.size]
+
+
+def cost(job: Job, index: int, ranks: int = 1) -> float:
     """For the progress bar, in products of a weight and a token."""
-    block, tokens = job.model.blocks[index], job.calibration.count if job.calibration else 0
+    block, tokens = job.model.blocks[index], job.calibration.count / ranks if job.calibration else 0
     if job.recipe.steps:
         tokens = 4 * tokens + 4 * job.recipe.steps * STEP_TOKENS
     return job.model.size(block) * ROUNDING_COST + job.model.cost(block) * tokens
 
 
-def quantize_blocks(job: Job, work: Workspace, indices: range, room: int, step: Step, clock: Clock) -> None:
-    """`room` is how many bytes of activations may stay in memory."""
-    model = job.model
+def quantize_blocks(job: Job, work: Workspace, indices: list[int], room: int, step: Step, clock: Clock) -> None:
+    """This rank's share of them. `room` is how many bytes of activations may stay on the device."""
+    model, together, own = job.model, team(job, work.world), share(job, work.world, indices)
+    if not own:
+        return
     with clock("transform"):
         witness = Witness(job)
         if job.r1:
             witness.check_ends()
-    feed = Feed(model, job.calibration, room) if job.calibration else None
-    inputs = feed.activations(work.activations(indices[0])) if feed else None
-    if feed and inputs and indices[0] == 0:
+    feed, inputs, visits = None, None, own
+    if job.calibration:
+        # A GPU makes them again more quickly than a disk takes them.
+        feed = Feed(model, job.calibration, room, together, together.size == work.world.size and model.device == CPU)
         with clock("calibrate"):
-            feed.embed(inputs)
+            first, inputs = _enter(feed, work, indices[0])
+        visits = list(range(first, own[-1] + 1))
 
     saving: Future[None] | None = None
-    with ThreadPoolExecutor(1) as writer:
-        for index in indices:
-            step(f"Quantizing block {index + 1} of {len(model.blocks)}", cost(job, index))
-            if index + 1 < len(model.blocks):
-                read_ahead(model.store[key] for key in job.contents[index + 1])
-            stream = (
-                Stream(feed, index, inputs, feed.activations(work.activations(index + 1))) if feed and inputs else None
-            )
-            part = quantize_block(job, index, stream, witness, clock)
-            inputs = stream.outputs if stream else None
+    with ThreadPoolExecutor(1) as writer, ThreadPoolExecutor(1) as reader:
+        reading = ahead.start(job.original, job.contents[visits[0]], reader)
+        for index, following in zip(visits, [*visits[1:], None], strict=True):
+            doing = f"{'Quantizing' if index in own else 'Passing'} block {index + 1} of {len(model.blocks)}"
+            step(doing, cost(job, index, together.size) * (index in own))
+            held = _holding(job, reading)
+            reading = {} if following is None else ahead.start(job.original, job.contents[following], reader)
+            stream = part = None
+            if feed and inputs is not None:
+                stream = Stream(feed, index, inputs, inputs := feed.activations(work.activations(index + 1)))
+            if index in own:
+                part = quantize_block(held, index, stream, witness, clock, together)
+            elif stream:
+                with clock("calibrate"):
+                    patiently(stream, partial(_pass, held, stream), batched=True)
             with clock("write"):
                 if saving:
                     saving.result()
-                saving = writer.submit(_save, work, index, part, inputs)
-            del part, stream
+                # Once every rank has saved the block before, no later run needs what went into it.
+                together.wait()
+                work.drop_activations(index - 1, everyone=together.size == work.world.size)
+                saving = writer.submit(_save, work, index, part, inputs, together) if part else None
+            del held, part, stream
         with clock("write"):
             if saving:
                 saving.result()
-    work.activations(indices[-1] + 1).unlink(missing_ok=True)
 
 
-def _save(work: Workspace, index: int, part: Part, outputs: Activations | None) -> None:
-    if outputs:
+def _enter(feed: Feed, work: Workspace, index: int) -> tuple[int, Activations]:
+    """The samples as an earlier run left them before this block, or else before the first."""
+    paths = parts.saved_inputs(work, index)
+    inputs = feed.activations(work.activations(index if paths else 0))
+    feed.restore(paths, inputs) if paths else feed.embed(inputs)
+    return index if paths else 0, inputs
+
+
+def _holding(job: Job, held: Store) -> Job:
+    original = ahead.holding(job.original, held)
+    return replace(
+        job, original=original, model=original if job.model is job.original else ahead.holding(job.model, held)
+    )
+
+
+def _pass(job: Job, stream: Stream) -> None:
+    stream.run(load_block(job.model, stream.index), job.model.blocks[stream.index])
+
+
+def _save(work: Workspace, index: int, part: Part, outputs: Activations | None, together: World) -> None:
+    if outputs is not None and outputs.durable:
+        outputs.path.touch()  # A rank may have no sample.
         sync(outputs.path)
-    work.save(work.part(index), part.tensors)
-    part.tensors.clear()
-    # The report goes last: once it is there, so is all that the next block needs.
-    work.note(work.report(index), part.report)
-    work.activations(index).unlink(missing_ok=True)
+        part.report.outputs_saved = True
+    parts.save(work, index, part, together)

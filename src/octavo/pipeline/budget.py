@@ -103,12 +103,14 @@ def _ladder(job: Job, stores: list[Store], work: Workspace, room: int, step: Ste
         for layer in job.layers_of(index).values():
             ways = {False: layer} | ({True: replace(layer, scheme=GENTLE)} if layer.scheme.name != "w8a16" else {})
             group = fused_group(layer.module)
-            roundings[layer.module] = {(group, moved): partial(_layer, store, way) for moved, way in ways.items()}
+            roundings[layer.module] = {
+                (group, moved): partial(_layer, store, way, job.model.device) for moved, way in ways.items()
+            }
 
     shape = len(samples), max(map(len, samples)), job.model.skeleton.config.get_text_config().hidden_size
-    shelf = Activations(work.root / "ranking.f32", [shape] * len(stores), room)
+    shelf = Activations(work.root / "ranking.f32", [shape] * len(stores), room, job.model.device)
     harms = harm.harms(replace(_mixed(job, stores), substitutes={}), roundings, samples, shelf, step)
-    shelf.path.unlink()
+    shelf.path.unlink(missing_ok=True)
 
     gains = {group: harms[group, False] - left for (group, moved), left in harms.items() if moved}
     # Float doubles a group's bytes, so there a small group goes before a large one that does the same harm.
@@ -122,17 +124,18 @@ def _ladder(job: Job, stores: list[Store], work: Workspace, room: int, step: Ste
 
 def _mixed(job: Job, stores: list[Store]) -> Model:
     """The model that these layers would be written as, read from the blocks' parts."""
-    store = dict(job.model.store)
+    store, device = dict(job.model.store), job.model.device
     substitutes: dict[str, Substitute] = {}
     for index, part in enumerate(stores):
         store |= {key: stored for key, stored in part.items() if key in store}
-        substitutes |= {layer.module: partial(_layer, part, layer) for layer in job.layers_of(index).values()}
+        substitutes |= {layer.module: partial(_layer, part, layer, device) for layer in job.layers_of(index).values()}
         if parts.CACHE in part:
-            substitutes[f"{job.model.blocks[index]}.{ATTENTION}"] = partial(with_fp8_cache, part[parts.CACHE].read())
+            scales = part[parts.CACHE].read()
+            substitutes[f"{job.model.blocks[index]}.{ATTENTION}"] = partial(with_fp8_cache, scales, device)
     # A rotated embedding and head lose a little more when they are stored.
     for key, stored in store.items():
         if isinstance(stored, Changed):
-            store[key] = changed(stored, partial(_as_stored, stored.dtype), stored.by_row)
+            store[key] = changed(stored, partial(_as_stored, stored.dtype), stored.by_row, device)
     return replace(job.model, store=store, substitutes=substitutes)
 
 
@@ -140,5 +143,5 @@ def _as_stored(dtype: torch.dtype, value: torch.Tensor) -> torch.Tensor:
     return value.to(dtype).float()
 
 
-def _layer(part: Store, layer: Layer, original: nn.Module) -> nn.Module:
-    return linear_for(parts.weight(part, layer), original)
+def _layer(part: Store, layer: Layer, device: torch.device, original: nn.Module) -> nn.Module:
+    return linear_for(parts.weight(part, layer).to(device), original)

@@ -27,6 +27,15 @@ def require_finite(stored: Stored, value: Tensor) -> Tensor:
 
 
 def is_finite(value: Tensor) -> bool:
-    # The extremes carry any NaN, and need no mask the size of the tensor.
+    return all_finite(extremes(value))
+
+
+def extremes(value: Tensor) -> list[Tensor]:
+    """They carry any NaN, and need no mask the size of the tensor."""
     checked = value.is_floating_point() and value.numel() and value.dtype.itemsize > 1
-    return not checked or all(bound.isfinite() for bound in value.aminmax())
+    return list(value.aminmax()) if checked else []
+
+
+def all_finite(bounds: list[Tensor]) -> bool:
+    """Waits for the device once, however many there are."""
+    return not bounds or bool(torch.stack(bounds).isfinite().all())

@@ -18,6 +18,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from octavo import devices
 from octavo.files import sha256
 from octavo.formats.base import Layer
 from octavo.measure import divergence, verify
@@ -27,9 +28,10 @@ from octavo.models.views import place
 from octavo.models.walk import Call, Walker, load_block
 from octavo.pipeline import budget, needs, shards
 from octavo.pipeline.activations import Feed
-from octavo.pipeline.block import Stream, quantize_block
+from octavo.pipeline.block import quantize_block
 from octavo.pipeline.job import Job
 from octavo.pipeline.proof import Witness
+from octavo.pipeline.stream import Stream
 from octavo.pipeline.workspace import sync
 from octavo.progress import Clock, log
 from octavo.runtime.modules import linear_for
@@ -48,9 +50,10 @@ def headers(source: Source) -> tuple[Source, Store]:
 def forecast(job: Job, target: Path, clock: Clock) -> dict[str, Any]:
     memory, installed = needs.memory(job), os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     free = shutil.disk_usage(next(folder for folder in target.parents if folder.exists())).free
-    seconds = None
+    device, seconds = job.model.device, None
+    needed, had = (None, None) if device == devices.CPU else (needs.working_memory(job), devices.free_memory(device))
     # Timing a block that does not fit would end as the run itself would.
-    if memory < installed:
+    if memory < installed and (needed or 0) <= (had or 0):
         log.info("Timing one block of each shape.")
         with tempfile.TemporaryDirectory() as scratch:
             found = clock.seconds | _seconds(job, Path(scratch))
@@ -63,6 +66,9 @@ def forecast(job: Job, target: Path, clock: Clock) -> dict[str, Any]:
         "total_seconds": seconds and round(sum(seconds.values()), 2),
         "memory_bytes": memory,
         "installed_memory_bytes": installed,
+        "device": devices.describe(device),
+        "device_memory_bytes": needed,
+        "free_device_memory_bytes": had,
         "disk_bytes": needs.disk(job),
         "free_disk_bytes": free,
         "source_bytes": sum(stored.nbytes for stored in job.original.store.values()),
@@ -76,6 +82,8 @@ def _seconds(job: Job, scratch: Path) -> dict[str, float]:
     probes = {shapes.index(shape): count for shape, count in Counter(shapes).items()}
     seconds: dict[str, float] = defaultdict(float)
     for index, count in probes.items():
+        if job.model.device != devices.CPU:
+            _block(job, index, scratch)  # A GPU's first use of a kernel compiles or loads it.
         for stage, taken in _block(job, index, scratch).items():
             seconds[stage] += count * taken
     seconds["write"] += (1 + job.staged / 2) * needs.output_bytes(job) * _write_rate(scratch)
@@ -87,7 +95,7 @@ def _seconds(job: Job, scratch: Path) -> dict[str, float]:
 
 
 def _block(job: Job, index: int, scratch: Path) -> dict[str, float]:
-    clock = Clock()
+    clock = Clock(partial(devices.wait, job.model.device))
     if not job.staged:
         with clock("round"):
             shards.block_tensors(job, index, {})
@@ -95,7 +103,10 @@ def _block(job: Job, index: int, scratch: Path) -> dict[str, float]:
     stream, more, steps = None, 1.0, job.recipe.steps or 1
     if job.calibration:
         few = _spread(job.calibration)
-        feed, more = Feed(job.model, few, needs.USUAL_ROOM), job.calibration.count / few.count
+        feed, more = (
+            Feed(job.model, few, needs.USUAL_ROOM, durable=job.model.device == devices.CPU),
+            job.calibration.count / few.count,
+        )
         stream = Stream(feed, index, feed.activations(scratch / "inputs"), feed.activations(scratch / "outputs"))
         feed.embed(stream.inputs)
         # The first use of a shape sets its products up.
@@ -124,10 +135,10 @@ def _write_rate(scratch: Path) -> float:
 
 
 def _scoring(job: Job, trial: verify.Trial, probes: dict[int, int]) -> float:
-    model, clock, samples = job.original, Clock(), trial.samples
+    model, clock, samples = job.original, Clock(partial(devices.wait, job.model.device)), trial.samples
 
     def rounded(layer: Layer, original: nn.Module) -> nn.Module:
-        value = model.store[layer.key].read()
+        value = model.store[layer.key].read().to(model.device)
         return linear_for(job.nearest(value.T if layer.transposed else value, layer.scheme, layer.dtype), original)
 
     quantized = replace(model, substitutes={layer.module: partial(rounded, layer) for layer in job.layers.values()})

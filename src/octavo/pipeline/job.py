@@ -80,7 +80,7 @@ def download(source: Source) -> tuple[Source, Store]:
 
 
 def prepare(
-    source: Source, recipe: Recipe, verified: bool, get: Callable[[Source], tuple[Source, Store]] = download
+    source: Source, recipe: Recipe, verified: bool, get: Callable[[Source], tuple[Source, Store]], device: torch.device
 ) -> Job:
     # What the config and the schemes alone rule out is refused before any download.
     _refuse_quantized(source)
@@ -90,12 +90,12 @@ def prepare(
     target, cache = FORMATS[recipe.format], recipe.kv_cache != "none"
     schemes = {scheme_of(recipe)} | ({Scheme("w8a16", recipe.group_size)} if recipe.max_kl else set())
     require_fit(target, schemes, cache)
-    model = original = in_dtype(_open(source, recipe, get), recipe.dtype)
+    model = original = replace(in_dtype(_open(source, recipe, get), recipe.dtype), device=device)
     recipe, notes = resolve(model, recipe)
     r1 = None
     if recipe.rotate != "none":
         width = model.skeleton.config.get_text_config().hidden_size
-        r1 = rotate.rotation(width, recipe.seed) if "r1" in recipe.rotate else None
+        r1 = rotate.rotation(width, recipe.seed, device) if "r1" in recipe.rotate else None
         model = rotate.rotated(model, r1, "r2" in recipe.rotate, recipe.seed)
     chosen, more = layers.choose(model, recipe)
     plan = Plan(model, {layer.key: layer for layer in chosen}, cache)
@@ -194,13 +194,17 @@ def transformed(job: Job, index: int) -> dict[str, str]:
     return {name: keys[name] for name in names}
 
 
-def identity(job: Job) -> str:
-    """A digest of all that decides the blocks, so that only the same job continues from them."""
+def identity(job: Job, portable: bool = False) -> str:
+    """A digest of all that decides the blocks, so that only the same job continues from them.
+
+    If `portable`, copies of the model and the texts on other machines give the same.
+    """
+    files = [(path, path.stat()) for path in weight_paths(job.model)]
     parts = (
         [version(name) for name in ("octavo", "torch", "transformers")],
         job.model.source.config,
-        [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in weight_paths(job.model)],
-        job.recipe.model_dump(exclude={"max_memory", "max_kl", *AIMS}),
+        [(path.name, stat.st_size) if portable else (path, stat.st_size, stat.st_mtime_ns) for path, stat in files],
+        job.recipe.model_dump(exclude={"max_memory", "calib" if portable else "max_kl", *AIMS}),
         [samples and (samples.tokens, samples.types) for samples in (job.calibration, *(job.budget or ()))],
         job.shards,
     )

@@ -2,6 +2,7 @@
 
 import math
 
+from octavo import devices
 from octavo.files import size_text
 from octavo.measure.divergence import LOGIT_ELEMENTS
 from octavo.methods.autoround import STEP_TOKENS
@@ -23,17 +24,27 @@ def activation_bytes(job: Job) -> int:
 
 
 def room(job: Job) -> int:
-    """How many bytes of activations may stay in memory."""
+    """How many bytes of activations may stay in the device's memory."""
+    if job.model.device != devices.CPU:
+        # The rest is for larger batches, and for what the allocator cannot reuse.
+        return max(0, devices.free_memory(job.model.device) - _block_loop(job)) * 2 // 3
     return max(0, job.recipe.max_memory - _block_loop(job)) if job.recipe.max_memory else USUAL_ROOM
 
 
 def memory(job: Job) -> int:
     """An estimate of the peak resident set."""
-    held = min(room(job), 2 * activation_bytes(job))
     writing = BASE_BYTES + max(2 * min(SHARD_BYTES, output_bytes(job)), *(shard.held for shard in job.shards))
+    if job.model.device != devices.CPU:
+        # Two blocks as they are stored and two blocks' codes, in pinned memory, which comes in powers of two.
+        return max(writing, BASE_BYTES + 9 * _block_weights(job))
+    return max(writing, working_memory(job, min(room(job), 2 * activation_bytes(job))))
+
+
+def working_memory(job: Job, activations: int = 0) -> int:
+    """What the device holds at the peak. Without activations, that is the least that the job runs in."""
     scoring = [_scoring(job, job.trial.samples, 1)] if job.trial else []
     scoring += [_scoring(job, job.budget[0], 3)] if job.budget else []
-    return max(_block_loop(job) + held, writing, *scoring)
+    return max([_block_loop(job) + activations, *scoring])
 
 
 def memory_notes(job: Job) -> list[str]:
@@ -51,16 +62,16 @@ def output_bytes(job: Job) -> int:
     return sum(sizes)
 
 
-def disk(job: Job) -> int:
-    """The most that the work folder holds."""
+def disk(job: Job, streams: int = 1) -> int:
+    """The most that the work folder holds. `streams` is how many ranks pass all the samples."""
     weights = sum(shard.nbytes for shard in job.shards)
     if job.budget:
         # Each layer is kept in every form that it may end in, and may then be written in float.
         floats = sum(job.model.store[key].nbytes for key in job.layers)
         codes = sum(math.prod(layer.shape) for layer in job.layers.values())
         weights += 2 * floats + codes * (job.recipe.scheme == "fp8")
-    # A block's inputs are deleted while the next block writes its outputs, and its part once its shard is written.
-    passing = max(3 * activation_bytes(job), max(shard.nbytes for shard in job.shards) * job.staged)
+    # A block's inputs are deleted when the next block has written its outputs, and its part once its shard is written.
+    passing = max(3 * streams * activation_bytes(job), max(shard.nbytes for shard in job.shards) * job.staged)
     return output_bytes(job) - sum(shard.nbytes for shard in job.shards) + weights + passing
 
 

@@ -1,7 +1,6 @@
-"""What a block came to, in no format yet, as the work folder holds it."""
+"""What a block came to, in no format yet, as the work folder holds it: one part from each rank that worked on it."""
 
 from dataclasses import dataclass, field
-from itertools import takewhile
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -10,6 +9,7 @@ from torch import Tensor
 from octavo.formats.base import Layer
 from octavo.models.store import Store, list_file
 from octavo.pipeline.workspace import Workspace
+from octavo.pipeline.world import World
 from octavo.scheme import Scheme
 from octavo.weight import QuantizedWeight
 
@@ -21,6 +21,7 @@ class Report(BaseModel):
     damped: list[str] = []
     nearest: list[str] = []
     losses: tuple[float, float] | None = None
+    outputs_saved: bool = False
 
 
 @dataclass
@@ -41,8 +42,25 @@ def _name(layer: Layer, scheme: Scheme) -> str:
     return f"{layer.key} {'fp8' if scheme.name == 'fp8' else 'int8'}"
 
 
+def save(work: Workspace, index: int, part: Part, team: World) -> None:
+    name = f"block-{index}-{team.rank}of{team.size}"
+    work.save(work.root / f"{name}.safetensors", part.tensors)
+    part.tensors.clear()
+    # The report goes last: once it is there, so is all that the next block needs.
+    work.note(work.root / f"{name}.json", part.report)
+
+
 def open_part(work: Workspace, index: int) -> Store:
-    return {stored.name: stored for stored in list_file(work.part(index))}
+    return {stored.name: stored for path in _files(work, index, ".safetensors") for stored in list_file(path)}
+
+
+def drop(work: Workspace, index: int, suffix: str = "") -> None:
+    for path in _files(work, index, suffix):
+        path.unlink()
+
+
+def _files(work: Workspace, index: int, suffix: str) -> list[Path]:
+    return sorted(work.root.glob(f"block-{index}-*{suffix}"))
 
 
 def weight(part: Store, layer: Layer) -> QuantizedWeight:
@@ -51,7 +69,31 @@ def weight(part: Store, layer: Layer) -> QuantizedWeight:
     return QuantizedWeight(part[f"{name} codes"].read(), part[f"{name} scales"].read(), layer.scheme, input_scale)
 
 
-def reports(work: Workspace, count: int) -> list[Report]:
-    """Those of the blocks that are done, in this run or an earlier one."""
-    paths = takewhile(Path.exists, map(work.report, range(count)))
-    return [Report.model_validate_json(path.read_bytes()) for path in paths]
+def report(work: Workspace, index: int) -> Report | None:
+    """None until every rank that worked on the block has saved its part, in this run or an earlier one."""
+    paths = _files(work, index, ".json")
+    if not paths or not paths[0].stem.endswith(f"of{len(paths)}"):
+        return None
+    lead, *others = (Report.model_validate_json(path.read_bytes()) for path in paths)
+    for other in others:
+        lead.damped += other.damped
+        lead.nearest += other.nearest
+    return lead
+
+
+def saved_inputs(work: Workspace, index: int) -> list[Path]:
+    """The files that hold the samples as they enter this block, by rank. Empty if they were not kept."""
+    before, size = report(work, index - 1), len(_files(work, index - 1, ".json"))
+    paths = [Workspace(work.out, World(rank, size)).activations(index) for rank in range(size)]
+    return paths if before and before.outputs_saved and all(map(Path.exists, paths)) else []
+
+
+def remaining(work: Workspace, count: int) -> list[int]:
+    """The blocks that are not done. What a stopped run left of them is removed: this one may have other ranks."""
+    indices = [index for index in range(count) if not report(work, index)]
+    for index in indices:
+        drop(work, index)
+    needed = saved_inputs(work, indices[0]) if indices else []
+    for path in set(work.root.glob("activations-*")).difference(needed):
+        path.unlink()
+    return indices

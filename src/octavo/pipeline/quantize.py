@@ -1,14 +1,18 @@
 """`octavo.quantize`: check, work, verify, and only then publish."""
 
 import os
+from collections import Counter
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from octavo import progress, recipe_file
+from octavo import devices, progress, recipe_file
 from octavo.errors import OctavoError, VerdictError, explain
 from octavo.kernels import choice
+from octavo.launch import launched
 from octavo.manifest import Budget, Manifest, Verification
 from octavo.measure import errors, verify
 from octavo.models.model import open_model
@@ -16,7 +20,9 @@ from octavo.models.source import locate
 from octavo.models.store import open_store
 from octavo.pipeline import blocks, budget, forecast, needs, output, parts, shards
 from octavo.pipeline.job import Job, download, identity, prepare
+from octavo.pipeline.joining import joined
 from octavo.pipeline.workspace import Workspace, check_output, workspace
+from octavo.pipeline.world import World
 from octavo.progress import Clock, Step, log
 from octavo.recipe import Recipe
 from octavo.runtime.load import open_checkpoint
@@ -31,11 +37,15 @@ def quantize(
     verify: bool | None = None,
     overwrite: bool = False,
     dry_run: bool | None = None,
+    device: str | torch.device | None = None,
+    distributed: bool = False,
 ) -> dict[str, Any]:
     """Quantize `model`, a folder or Hub id, into the folder `out`. Returns the contents of its `octavo.json`.
 
     `recipe` is a `Recipe` or a recipe's file. The result is verified unless `verify` or that file says not to.
     With `dry_run`, nothing is written, and the forecast is returned.
+    `device` is auto (the default), cpu or cuda[:N]. With `distributed`, every rank that torchrun started must make this
+    call, and they share the work; if one of them fails, the others' processes end.
     Raises `OctavoError` for bad input, and for a result that fails verification. `out` appears only on success.
     """
     try:
@@ -47,8 +57,10 @@ def quantize(
         recipe = recipe if isinstance(recipe, Recipe) else recipe_file.recipe_of(settings)
         verify = settings.get("verify", True) if verify is None else verify
         dry_run = settings.get("dry_run", False) if dry_run is None else dry_run
-        with torch.no_grad():
-            return _quantize(model, out, recipe, verify, overwrite, dry_run)
+        launch = launched() if distributed else None
+        chosen = devices.choose(settings.get("device", "auto") if device is None else device, launch)
+        with torch.no_grad(), joined(launch, chosen) as world, devices.using(chosen):
+            return _quantize(model, out, recipe, verify, overwrite, dry_run, chosen, world)
     except OSError as error:
         raise explain(error) from None
 
@@ -60,76 +72,119 @@ def _quantize(
     verified: bool,
     overwrite: bool,
     dry_run: bool,
+    device: torch.device,
+    world: World,
 ) -> dict[str, Any]:
     choice.chosen()
-    clock = Clock()
+    clock = Clock(partial(devices.wait, device))
     with clock("prepare"):
         texts = [path for text in sources.mix(recipe) for path in text.files] if recipe.calib else []
         source = locate(model)
         inputs = [*texts, *(source.folder / name for name in source.listed)]
         target = check_output(out, overwrite or dry_run, source.folder, inputs)
-        job = prepare(source, recipe, verified, forecast.headers if dry_run else download)
+        job = prepare(source, recipe, verified, forecast.headers if dry_run else download, device)
+        hardware = _meet(job, world)
     notes = job.notes + output.loader_notes(job) + needs.memory_notes(job)
-    for note in notes:
-        log.warning("%s", note)
+    if world.leads:
+        log.info("Device: %s", hardware)
+        for note in notes:
+            log.warning("%s", note)
     if dry_run:
-        return {**forecast.forecast(job, target, clock), "notes": notes}
-    with workspace(target, identity(job)) as work:
+        return world.by_lead(lambda: {**forecast.forecast(job, target, clock), "notes": notes})
+    with workspace(target, identity(job), world) as work:
         try:
-            record = _run(job, work, clock)
-            work.publish(overwrite)
+            record = _run(job, work, clock, hardware)
+            if record:
+                work.publish(overwrite)
         finally:
-            work.keep_only(shard.file for shard in job.shards)
-    for note in (note for note in record.notes if note not in notes):
+            if world.leads:
+                work.keep_only(shard.file for shard in job.shards)
+    for note in (note for note in (record.notes if record else []) if note not in notes):
         log.warning("%s", note)
-    return record.model_dump(mode="json")
+    return world.gather(record.model_dump(mode="json") if record else {})[0]
 
 
-def _run(job: Job, work: Workspace, clock: Clock) -> Manifest:
-    settled = Budget.model_validate_json(work.budget.read_bytes()) if work.budget.exists() else None
-    settled = settled if settled and settled.limit == job.recipe.max_kl else None
-    unsettled = job.budget is not None and settled is None
-    # Shards that were written for another budget go before the record of it does.
-    work.keep_only(shard.file for shard in job.shards if not unsettled)
-    if unsettled:
-        work.budget.unlink(missing_ok=True)
-    indices, unwritten = blocks.remaining(job, work), shards.remaining(job, work)
-    count = len(job.model.blocks)
-    if done := count - (len(indices) if job.staged else sum(len(shard.blocks) for shard in unwritten)):
-        log.info("Continuing from %s: %d of %d blocks are done.", work.root, done, count)
-    work.require_space(needs.disk(job) - work.size())
+def _meet(job: Job, world: World) -> str:
+    """Check that all ranks have the same job. Gives their devices, in words."""
+    jobs, names = zip(*world.gather((identity(job, True), devices.describe(job.model.device))), strict=True)
+    if other := next((rank for rank, one in enumerate(jobs) if one != jobs[0]), None):
+        raise OctavoError(
+            f"Rank {other} has another model, recipe, text or version of Octavo, torch or transformers than rank 0. "
+            "Give every machine the same command and packages."
+        )
+    return ", ".join(f"{count} x {name}" if count > 1 else name for name, count in Counter(names).items())
 
-    total = sum(blocks.cost(job, index) for index in indices) + unsettled * budget.cost(job)
-    total += sum(shards.cost(job, index) for shard in unwritten for index in shard.blocks)
+
+def _run(job: Job, work: Workspace, clock: Clock, hardware: str) -> Manifest | None:
+    """The budget, verification and the card are the lead's alone, and only it gets the manifest."""
+    world = work.world
+    indices, files, unsettled = world.by_lead(partial(_take_stock, job, work))
+    unwritten = [shard for shard in job.shards if shard.file in files]
+    # What belongs to no block goes first: it is quick, so a fault in it shows early.
+    early = [shard for shard in unwritten if not shard.blocks and job.staged]
+    late = shards.share(world, [shard for shard in unwritten if shard not in early])
+
+    ranks = blocks.team(job, world).size
+    total = sum(blocks.cost(job, index, ranks) for index in blocks.share(job, world, indices))
+    total += unsettled * budget.cost(job) + sum(shards.cost(job, index) for shard in late for index in shard.blocks)
     total += verify.cost(job.model, job.trial) if job.trial else 0
-    with progress.bar(total) as step:
-        # What belongs to no block goes first: it is quick, so a fault in it shows early.
-        early = [shard for shard in unwritten if not shard.blocks and job.staged]
-        hashes = shards.write_shards(job, work, early, step, clock) if early else {}
+    with progress.bar(total, world.leads) as step:
+        hashes = shards.write_shards(job, work, shards.share(world, early), step, clock) if early else {}
         if indices:
             blocks.quantize_blocks(job, work, indices, needs.room(job), step, clock)
-        if unsettled:
-            with clock("budget"):
-                settled = budget.settle(job, work, needs.room(job), step)
-                work.note(work.budget, settled)
-        job = budget.apply(job, settled.moved) if settled else job
-        hashes |= shards.write_shards(job, work, shards.remaining(job, work), step, clock)
         with clock("write"):
+            world.wait()
+            work.drop_activations("*", everyone=True)
+        settled = None
+        if job.budget:
+            with clock("budget"):
+                settled = Budget.model_validate_json(world.by_lead(partial(_budget, job, work, step)))
+            job = budget.apply(job, settled.moved)
+        hashes |= shards.write_shards(job, work, late, step, clock)
+        with clock("write"):
+            hashes = {file: digest for part in world.gather(hashes) for file, digest in part.items()}
+            if not world.leads:
+                return None
             output.make_loadable(job, work.model)
         verification = None
         if job.trial:
             with clock("verify"):
                 verification = _verify(job, job.trial, work.model, step)
         step("Writing the card", 0)
-        history = output.history(job, parts.reports(work, count), settled)
-        return output.describe(job, work.model, hashes, clock.seconds, verification=verification, **history)
+        reports = [found for index in range(len(job.model.blocks)) if (found := parts.report(work, index))]
+        facts = output.history(job, reports, settled) | {"verification": verification, "device": hardware}
+        return output.describe(job, work.model, hashes, clock.seconds, **facts)
+
+
+def _take_stock(job: Job, work: Workspace) -> tuple[list[int], list[str], bool]:
+    """The blocks and the shards that are left to do, and whether a budget is."""
+    settled = Budget.model_validate_json(work.budget.read_bytes()) if work.budget.exists() else None
+    unsettled = job.budget is not None and not (settled and settled.limit == job.recipe.max_kl)
+    # Shards that were written for another budget go before the record of it does.
+    work.keep_only(shard.file for shard in job.shards if not unsettled)
+    if unsettled:
+        work.budget.unlink(missing_ok=True)
+    count = len(job.model.blocks)
+    indices, unwritten = parts.remaining(work, count if job.staged else 0), shards.remaining(job, work)
+    if done := count - (len(indices) if job.staged else sum(len(shard.blocks) for shard in unwritten)):
+        log.info("Continuing from %s: %d of %d blocks are done.", work.root, done, count)
+    work.require_space(needs.disk(job, work.world.size // blocks.team(job, work.world).size) - work.size())
+    return indices, [shard.file for shard in unwritten], unsettled
+
+
+def _budget(job: Job, work: Workspace, step: Step) -> str:
+    if not work.budget.exists():
+        work.note(work.budget, budget.settle(job, work, needs.room(job), step))
+    return work.budget.read_text(encoding="utf-8")
 
 
 def _verify(job: Job, trial: verify.Trial, folder: Path, step: Step) -> Verification:
     try:
         source, kind = locate(folder), job.model.kind
         floats = job.recipe.format == "mobilint"
-        written = open_model(source, open_store(folder), kind) if floats else open_checkpoint(source, kind)
+        device = job.model.device
+        written = open_model(source, open_store(folder), kind) if floats else open_checkpoint(source, kind, device)
+        written = replace(written, device=device)
         result = verify.verify_checkpoint(job.original, written, trial, step)
     except OctavoError as error:
         raise VerdictError(f"Verification failed: the files do not reload. {error}") from None

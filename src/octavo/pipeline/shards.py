@@ -7,6 +7,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from octavo.devices import CPU
 from octavo.files import sha256
 from octavo.formats import compressed_tensors, gguf
 from octavo.models.cache import attention_layers
@@ -19,12 +20,17 @@ from octavo.pipeline.finite import require_finite, written
 from octavo.pipeline.job import Job
 from octavo.pipeline.sharding import SHARD_BYTES, Shard
 from octavo.pipeline.workspace import Workspace
+from octavo.pipeline.world import World
 from octavo.progress import Clock, Step
 from octavo.weight import QuantizedWeight
 
 
 def remaining(job: Job, work: Workspace) -> list[Shard]:
     return [shard for shard in job.shards if not (work.model / shard.file).exists()]
+
+
+def share(world: World, shards: list[Shard]) -> list[Shard]:
+    return world.share(shards, lambda shard: shard.nbytes)
 
 
 def cost(job: Job, index: int) -> float:
@@ -78,7 +84,7 @@ def _write_gguf(job: Job, work: Workspace, shard: Shard, step: Step) -> str:
 def _finish(job: Job, work: Workspace, shard: Shard) -> str:
     # Another budget can start from the same blocks.
     for index in [] if job.budget else shard.blocks:
-        work.part(index).unlink(missing_ok=True)
+        parts.drop(work, index, ".safetensors")
     return sha256(work.model / shard.file)
 
 
@@ -105,6 +111,6 @@ def item(job: Job, key: str, part: Store) -> Tensor | QuantizedWeight:
         return replace(weight, scales=weight.scales.to(stored.dtype)) if cast else weight
     value = stored.read().T if layer and layer.transposed else stored.read()
     scheme, dtype = (layer.scheme, layer.dtype) if layer else (gguf.SCHEME, torch.float16)
-    weight = job.nearest(value, scheme, dtype)
+    weight = job.nearest(value.to(job.model.device), scheme, dtype).to(CPU)
     require_finite(stored, weight.scales)
     return weight

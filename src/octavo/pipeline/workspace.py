@@ -3,17 +3,20 @@
 OUT.partial/
     octavo-work.txt            which job this is
     model/                     becomes OUT, in one rename
-    activations-N.f32          the calibration samples as they enter block N
-    block-N.safetensors        what block N came to, until it is in a shard
-    block-N.json               its report, which marks it as done
+    activations-N-RofS.f32     the calibration samples of rank R of S, as they enter block N
+    block-N-RofS.safetensors   what that rank made of block N, until it is in a shard
+    block-N-RofS.json          its report; S of them mark the block as done
     budget.json                what --max-kl moved
     replaced/                  the earlier OUT, for the instant between two renames
 """
 
+import json
 import os
+import secrets
 import shutil
+import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,15 +28,19 @@ from torch import Tensor
 
 from octavo.errors import OctavoError, SourceError, summary
 from octavo.files import size_text
+from octavo.pipeline.world import ALONE, World
 from octavo.progress import log
 
 _JOB = "octavo-work.txt"
 _LOCK = "octavo-work.lock"
+# A network file system may take a moment to show another machine's new file.
+SHARING_SECONDS = 10
 
 
 @dataclass(frozen=True)
 class Workspace:
     out: Path
+    world: World = ALONE
 
     @property
     def root(self) -> Path:
@@ -48,18 +55,17 @@ class Workspace:
         return self.root / "budget.json"
 
     def activations(self, block: int) -> Path:
-        return self.root / f"activations-{block}.f32"
+        return self.root / f"activations-{block}-{self.world.rank}of{self.world.size}.f32"
 
-    def part(self, block: int) -> Path:
-        return self.root / f"block-{block}.safetensors"
-
-    def report(self, block: int) -> Path:
-        return self.root / f"block-{block}.json"
+    def drop_activations(self, block: int | str, everyone: bool) -> None:
+        """This rank's, or with `everyone` also those that other ranks have left, in any run."""
+        for path in self.root.glob(f"activations-{block}-*" if everyone else self.activations(int(block)).name):
+            path.unlink(missing_ok=True)
 
     @contextmanager
     def drafting(self, path: Path) -> Iterator[Path]:
         """A file to write, which becomes `path` whole or not at all."""
-        draft = self.root / f"draft{path.suffix}"
+        draft = self.root / f"draft-{self.world.rank}{path.suffix}"
         yield draft
         # safetensors lets only the owner read its files, which locks out a server that runs as another user.
         shutil.copymode(self.root / _JOB, draft)
@@ -77,6 +83,7 @@ class Workspace:
                 save_file(whole, draft, {"format": "pt", **(header or {})})
             except SafetensorError as error:
                 raise OSError(summary(error)) from None
+            _sort_notes(draft)
 
     def size(self) -> int:
         return sum(path.stat().st_size for path in self.root.rglob("*") if path.is_file())
@@ -100,6 +107,18 @@ class Workspace:
         if self.out.exists():
             self.out.rename(self.root / "replaced")
         self.model.rename(self.out)
+
+
+def _sort_notes(path: Path) -> None:
+    """safetensors writes its metadata in an order that changes from run to run."""
+    with path.open("r+b") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+        if len(text) <= size:
+            file.seek(8)
+            file.write(text.ljust(size))
 
 
 def check_output(out: str | os.PathLike[str], overwrite: bool, source: Path, inputs: Iterable[Path]) -> Path:
@@ -127,9 +146,33 @@ def _require_vacant(out: Path, overwrite: bool) -> None:
 
 
 @contextmanager
-def workspace(out: Path, job: str) -> Iterator[Workspace]:
+def workspace(out: Path, job: str, world: World = ALONE) -> Iterator[Workspace]:
     """Hold the work folder, with what an earlier run of the same `job` wrote. It stays only if that is of use."""
-    work = Workspace(out)
+    work = Workspace(out, world)
+    with _held(work, job) if world.leads else nullcontext():
+        if world.size > 1:
+            _require_shared(work)
+        yield work
+
+
+def _require_shared(work: Workspace) -> None:
+    def mark() -> str:
+        (work.root / (name := f"run-{secrets.token_hex(8)}")).touch()
+        return name
+
+    path, deadline = work.root / work.world.by_lead(mark), time.monotonic() + SHARING_SECONDS
+    while not path.exists() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    if not all(seen := work.world.gather(path.exists())):
+        raise OctavoError(
+            f"Rank {seen.index(False)} does not see the folder that rank 0 writes to. Give every rank the same -o, on "
+            "storage that all machines share."
+        )
+    path.unlink(missing_ok=True)
+
+
+@contextmanager
+def _held(work: Workspace, job: str) -> Iterator[None]:
     ours = (work.root / _JOB).exists() or (work.root / _LOCK).exists()
     if work.root.exists() and not ours and (not work.root.is_dir() or any(work.root.iterdir())):
         raise OctavoError(
@@ -140,21 +183,21 @@ def workspace(out: Path, job: str) -> Iterator[Workspace]:
     try:
         lock.acquire(blocking=False)
     except Timeout:
-        raise OctavoError(f"Another run is writing {out}. Wait for it, or give -o another folder.") from None
+        raise OctavoError(f"Another run is writing {work.out}. Wait for it, or give -o another folder.") from None
     try:
         _restore(work)
         _begin(work, job)
-        yield work
+        yield
     except SourceError:
         _empty(work.root, {_LOCK})
         raise
     finally:
         _restore(work)
         # The model's folder is gone once it is published.
-        if work.model.exists() and (any(work.model.iterdir()) or work.report(0).exists()):
+        if work.model.exists() and (any(work.model.iterdir()) or any(work.root.glob("block-*.json"))):
             log.info("The work so far is kept in %s; the same command continues from it.", work.root)
         else:
-            shutil.rmtree(work.root)
+            shutil.rmtree(work.root, ignore_errors=True)  # Other ranks may still be writing.
         lock.release()
 
 
@@ -182,7 +225,7 @@ def _empty(folder: Path, keep: set[str]) -> None:
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
         else:
-            path.unlink()
+            path.unlink(missing_ok=True)
 
 
 def sync(path: Path) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import TextStreamer
 
+from octavo import devices
 from octavo.errors import OctavoError
 from octavo.kernels import choice
 from octavo.models import architecture
@@ -16,11 +17,19 @@ from octavo.runtime.load import assemble, open_checkpoint
 from octavo.texts.encoding import encode_chat
 
 
-def answer(checkpoint: str, prompt: str, max_tokens: int, emit: Callable[[str], None]) -> dict[str, Any]:
+def answer(checkpoint: str, prompt: str, max_tokens: int, emit: Callable[[str], None], device: str) -> dict[str, Any]:
     """Pass the answer to `emit` piece by piece. Decoding follows the checkpoint's generation_config.json."""
+    chosen = devices.choose(device)
+    with devices.using(chosen):
+        return _answer(checkpoint, prompt, max_tokens, emit, chosen)
+
+
+def _answer(
+    checkpoint: str, prompt: str, max_tokens: int, emit: Callable[[str], None], device: torch.device
+) -> dict[str, Any]:
     if not prompt.strip():
         raise OctavoError("The prompt is empty. Give some text.")
-    opened = open_checkpoint(locate(checkpoint))
+    opened = open_checkpoint(locate(checkpoint), device=device)
     if opened.kind != "generator":
         raise OctavoError(f"{checkpoint} answers no prompts: its kind is {opened.kind}. Use it through octavo.load.")
     tokenizer = architecture.tokenizer(opened.source)
@@ -34,14 +43,14 @@ def answer(checkpoint: str, prompt: str, max_tokens: int, emit: Callable[[str], 
         raise OctavoError(f"The prompt has {len(ids):,} tokens, and the model's context is {context:,}. Shorten it.")
 
     model = assemble(opened)
-    log.info("Kernel: %s, %d threads", choice.chosen(), choice.threads())
+    log.info("Device: %s. Kernel: %s", devices.describe(device), choice.on(device))
 
     class Streamer(TextStreamer):
         def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
             emit(text)
 
     started = time.perf_counter()
-    inputs = torch.tensor([ids])
+    inputs = torch.tensor([ids]).to(device)
     output = model.generate(  # type: ignore[operator]
         inputs,
         attention_mask=torch.ones_like(inputs),
@@ -50,10 +59,11 @@ def answer(checkpoint: str, prompt: str, max_tokens: int, emit: Callable[[str], 
         streamer=Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
     )[0, len(ids) :]
     return {
-        "text": tokenizer.decode(output, skip_special_tokens=True),
+        "text": tokenizer.decode(output.tolist(), skip_special_tokens=True),
         "prompt_tokens": len(ids),
         "tokens": len(output),
         "seconds": time.perf_counter() - started,
-        "kernel": choice.chosen(),
+        "device": devices.describe(device),
+        "kernel": choice.on(device),
         "threads": choice.threads(),
     }

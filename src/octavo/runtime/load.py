@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 
+from octavo import devices
 from octavo.deploy import hardware
 from octavo.errors import OctavoError, some
 from octavo.files import read_json, size_text
@@ -28,16 +29,15 @@ def load(checkpoint: str | os.PathLike[str], device: str | torch.device = "auto"
     """A transformers model whose linear layers stay 8-bit and run on Octavo's kernels.
 
     `checkpoint` is a folder or a Hub id, in any format that Octavo reads.
-    Activations are float32; the embedding and head keep their stored dtype.
+    `device` is auto, cpu or cuda[:N]. Activations are float32 on the CPU, and of the checkpoint's dtype on a GPU.
     """
-    if str(device) not in ("auto", "cpu"):
-        raise OctavoError(
-            f"Octavo's kernels run on the CPU, not on {str(device)!r}. Use device='cpu', or vLLM for a GPU."
-        )
-    return assemble(open_checkpoint(locate(checkpoint)))
+    chosen = devices.choose(device)
+    log.info("Device: %s", devices.describe(chosen))
+    with devices.using(chosen):
+        return assemble(open_checkpoint(locate(checkpoint), device=chosen))
 
 
-def open_checkpoint(source: Source, kind: Kind | None = None) -> Model:
+def open_checkpoint(source: Source, kind: Kind | None = None, device: torch.device = devices.CPU) -> Model:
     """The checkpoint, with its quantized layers on our kernels where they have the scheme."""
     choice.chosen()  # It can refuse, which it should do before any download.
     model, _ = open_weights(source, kind)
@@ -47,7 +47,7 @@ def open_checkpoint(source: Source, kind: Kind | None = None) -> Model:
         name, stored = parameter.removesuffix(".weight"), model.store[key]
         if isinstance(stored, Quantized) and name not in (model.head, model.embedding):
             if linear_shape(model.skeleton.get_submodule(name)):
-                substitutes[name] = partial(_layer, stored)
+                substitutes[name] = partial(_layer, stored, device)
             if name not in substitutes or not stored.scheme.native:
                 lacking.setdefault(str(stored.scheme), []).append(name)
     for scheme, names in lacking.items():
@@ -56,20 +56,21 @@ def open_checkpoint(source: Source, kind: Kind | None = None) -> Model:
             scheme,
             some(names, 1),
         )
-    substitutes |= {name: partial(with_fp8_cache, scales) for name, scales in cache_scales(model).items()}
-    substitutes |= dict.fromkeys(model.blocks, partial(fuse, model.family))
-    return replace(model, substitutes=substitutes)
+    substitutes |= {name: partial(with_fp8_cache, scales, device) for name, scales in cache_scales(model).items()}
+    if device == devices.CPU:
+        substitutes |= dict.fromkeys(model.blocks, partial(fuse, model.family))
+    return replace(model, substitutes=substitutes, device=device)
 
 
-def _layer(stored: Quantized, original: nn.Module) -> nn.Module:
-    return linear_for(stored.weight(), original)
+def _layer(stored: Quantized, device: torch.device, original: nn.Module) -> nn.Module:
+    return linear_for(stored.weight().to(device), original)
 
 
 def in_stored_dtype(model: Model) -> Model:
     """A float model whose linear layers will compute in float32 without being held in it."""
 
     def layer(name: str, original: nn.Module) -> nn.Module:
-        weight = nn.Parameter(model.stored(f"{name}.weight").read(), False)
+        weight = nn.Parameter(model.stored(f"{name}.weight").read().to(model.device), False)
         return StoredLinear(weight, cast(nn.Parameter | None, original.bias))
 
     plain = [
@@ -79,12 +80,16 @@ def in_stored_dtype(model: Model) -> Model:
     return replace(model, substitutes={name: partial(layer, name) for name in names})
 
 
+def room(device: torch.device) -> int:
+    return hardware.this_cpu().memory if device == devices.CPU else devices.free_memory(device)
+
+
 def require_room(model: Model, purpose: str) -> None:
-    needed, memory = 2 * model.size(""), hardware.this_cpu().memory
+    needed, memory = 2 * model.size(""), room(model.device)
     if needed > memory:
         raise OctavoError(
-            f"{purpose} holds the whole original, which is {size_text(needed)}, and this machine has "
-            f"{size_text(memory)} of memory. Use a larger one; `octavo eval --text` works on any."
+            f"{purpose} holds the whole original, which is {size_text(needed)}, and {devices.describe(model.device)} "
+            f"has {size_text(memory)} of memory. Use a larger one; `octavo eval --text` works on any."
         )
 
 
@@ -92,14 +97,16 @@ def assemble(model: Model) -> PreTrainedModel:
     # A head that is more than a product stays as transformers has it.
     head = model.head if model.head and linear_shape(model.skeleton.get_submodule(model.head)) else None
     tables = {name: model.stored_as[f"{name}.weight"] for name in (model.embedding, head) if name}
-    whole = cast(PreTrainedModel, fill(model, "", skip={f"{name}.weight" for name in tables}))
+    dtype = devices.working_dtype(model.device, model.dtype)
+    whole = cast(PreTrainedModel, fill(model, "", {f"{name}.weight" for name in tables}, dtype))
     # One read for each stored tensor, so that a tie stays a tie.
-    read = {key: nn.Parameter(model.store[key].read(), False) for key in set(tables.values())}
+    read = {key: nn.Parameter(model.store[key].read().to(model.device), False) for key in set(tables.values())}
     embedding = whole.get_submodule(model.embedding)
     embedding.weight = read[tables[model.embedding]]
-    plain = type(embedding) is nn.Embedding and embedding.max_norm is None
-    rows = embedding.weight.__getitem__
-    embedding.forward = partial(_look_up, embedding.weight) if plain else partial(embed, embedding, rows)
+    if embedding.weight.dtype is not dtype:
+        plain = type(embedding) is nn.Embedding and embedding.max_norm is None
+        rows = embedding.weight.__getitem__
+        embedding.forward = partial(_look_up, embedding.weight) if plain else partial(embed, embedding, rows)
     if head:
         whole.set_submodule(
             head, StoredLinear(read[tables[head]], cast(nn.Parameter | None, whole.get_submodule(head).bias))
@@ -117,6 +124,4 @@ def _look_up(table: Tensor, ids: Tensor) -> Tensor:
 
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
-    raise OctavoError(
-        "A loaded model holds weights packed for this CPU, which nothing reads. Copy the checkpoint's folder."
-    )
+    raise OctavoError("A loaded model holds its weights in a form that nothing reads. Copy the checkpoint's folder.")

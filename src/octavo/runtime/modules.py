@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from octavo.kernels import choice, cpu, floats, packing
+from octavo.devices import CPU
+from octavo.kernels import choice, cpu, floats, gpu, packing
 from octavo.models import cache
 from octavo.scheme import Scheme
-from octavo.weight import QuantizedWeight, limit, to_codes
+from octavo.weight import QuantizedWeight, code_dtype, limit, to_codes
 
 
 def untraced(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,6 +53,35 @@ class QuantizedLinear(nn.Module):
         return f"{self.in_features}, {self.out_features}, scheme={self.packed.scheme}, kernel={self.packed.kernel}"
 
 
+class GpuLinear(nn.Module):
+    """The same on a GPU, where the codes stay as they are stored."""
+
+    codes: Tensor
+    scales: Tensor
+    input_scale: Tensor | None
+
+    def __init__(self, weight: QuantizedWeight, bias: nn.Parameter | None) -> None:
+        super().__init__()
+        (self.out_features, self.in_features), self.scheme = weight.codes.shape, weight.scheme
+        # All as integers, which move with the model and are not cast with it.
+        self.register_buffer("codes", weight.codes.contiguous().view(torch.int8))
+        for name, value in ("scales", weight.scales), ("input_scale", weight.input_scale):
+            self.register_buffer(name, None if value is None else value.float().contiguous().view(torch.int32))
+        self.bias = bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        bias = None if self.bias is None else self.bias.detach()
+        return gpu.linear(x.detach(), self.codes, self.scales, self.input_scale, bias, self.scheme.name)
+
+    @property
+    def weight(self) -> Tensor:
+        codes, scales = self.codes.view(code_dtype(self.scheme)), self.scales.view(torch.float32)
+        return QuantizedWeight(codes, scales, self.scheme).dequantize()
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}, scheme={self.scheme}"
+
+
 class DequantizedLinear(nn.Module):
     """For a scheme that the kernels lack. The weight is float32, and activations are still rounded as it says."""
 
@@ -62,11 +92,12 @@ class DequantizedLinear(nn.Module):
         self.scheme, self.input_scale, self.input_zero = weight.scheme, weight.input_scale, weight.input_zero
 
     def forward(self, x: Tensor) -> Tensor:
-        rounded = x if self.scheme.weight_only else self._rounded(x.float()).to(x.dtype)
-        return nn.functional.linear(rounded, self.weight, self.bias)
+        rounded = x if self.scheme.weight_only else self._rounded(x.float())
+        bias = None if self.bias is None else self.bias.to(self.weight.dtype)
+        return nn.functional.linear(rounded.to(self.weight.dtype), self.weight, bias).to(x.dtype)
 
     def _rounded(self, x: Tensor) -> Tensor:
-        scheme, zero = self.scheme, torch.zeros(1) if self.input_zero is None else self.input_zero.float()
+        scheme, zero = self.scheme, x.new_zeros(1) if self.input_zero is None else self.input_zero.float()
         x = x.unflatten(-1, (scheme.groups(self.in_features) if scheme.block else 1, -1))
         if self.input_scale is not None:
             scale = self.input_scale.float()
@@ -83,31 +114,35 @@ class DequantizedLinear(nn.Module):
 
 
 def linear_for(weight: QuantizedWeight, original: nn.Module) -> nn.Module:
-    """What takes the place of a float layer."""
-    module = QuantizedLinear if weight.scheme.native else DequantizedLinear
+    """What takes the place of a float layer, on the weight's device."""
+    quick = QuantizedLinear if weight.codes.device == CPU else GpuLinear
+    module = quick if weight.scheme.native else DequantizedLinear
     return module(weight, cast(nn.Parameter | None, original.bias))
 
 
 class StoredLinear(nn.Linear):
-    """A float layer, such as the head, that keeps its stored dtype and computes in float32."""
+    """A float layer, such as the head, that keeps its stored dtype and computes in that of its input."""
 
     def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None) -> None:
         super().__init__(weight.shape[1], weight.shape[0], bias=False, device="meta")
         self.weight, self.kernel = weight, choice.chosen()
         self.register_parameter("bias", bias)
 
-    @untraced
     def forward(self, x: Tensor) -> Tensor:
-        logits = floats.linear(self.kernel, x, self.weight)
+        logits = self._native(x) if x.is_cpu else nn.functional.linear(x, self.weight.to(x.dtype))
         return logits if self.bias is None else logits + self.bias
 
+    @untraced
+    def _native(self, x: Tensor) -> Tensor:
+        return floats.linear(self.kernel, x, self.weight)
 
-def with_fp8_cache(scales: Iterable[Tensor], attention: nn.Module) -> nn.Module:
+
+def with_fp8_cache(scales: Iterable[Tensor], device: torch.device, attention: nn.Module) -> nn.Module:
     """Round keys and values as an FP8 cache does. They stay floats, so this shows the loss and saves no memory."""
-    k_scale, v_scale = (scale.float() for scale in scales)
+    k_scale, v_scale = (scale.float().to(device) for scale in scales)
 
     def rounded(states: Tensor, scale: Tensor) -> Tensor:
-        return to_codes(states / scale, Scheme("fp8")).float().mul_(scale).to(states.dtype)
+        return to_codes(states.float() / scale, Scheme("fp8")).float().mul_(scale).to(states.dtype)
 
     cache.tap(attention, lambda keys, values: (rounded(keys, k_scale), rounded(values, v_scale)))
     return attention

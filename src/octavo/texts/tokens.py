@@ -3,7 +3,7 @@
 import hashlib
 import heapq
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -22,8 +22,6 @@ from octavo.texts.sources import BUILT_IN, TextSource
 T = TypeVar("T")
 
 SCORING_LENGTH = 512
-# With the padding. Reading a block then takes a tenth of the time that running it does.
-BATCH_TOKENS = 4096
 
 
 @dataclass(frozen=True)
@@ -53,15 +51,12 @@ def described(path: Path, encoded: list[Encoded]) -> Samples:
     return joined(encoded, [_describe(TextSource(BUILT_IN, (path,), len(encoded)), sha256(path), encoded)])
 
 
-def batches(samples: Samples) -> Iterator[tuple[list[int], Samples]]:
-    """Samples of like length together, longest first, each batch with their places."""
+def batch_at(samples: Samples, start: int, most: int) -> tuple[list[int], Samples]:
+    """With the samples in order of falling length, those from `start` that make `most` tokens, and their places."""
     order = sorted(range(len(samples.tokens)), key=lambda at: -len(samples.tokens[at]))
-    start = 0
-    while start < len(order):
-        places = order[start : start + max(1, BATCH_TOKENS // len(samples.tokens[order[start]]))]
-        types = [samples.types[at] for at in places] if samples.types else None
-        yield places, Samples([samples.tokens[at] for at in places], [], types)
-        start += len(places)
+    places = order[start : start + max(1, most // len(samples.tokens[order[start]]))]
+    types = [samples.types[at] for at in places] if samples.types else None
+    return places, Samples([samples.tokens[at] for at in places], [], types)
 
 
 def draw(source: TextSource, seed: int, encoder: Encoder) -> tuple[list[Encoded], Text]:

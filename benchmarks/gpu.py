@@ -1,0 +1,105 @@
+"""On a GPU: the 8-bit products against bfloat16, and rotations with GPTQ on the shapes of Qwen3-0.6B and Qwen3-8B.
+
+Weights and text are random, so nothing but SmolLM2's tokenizer is downloaded. The 8B shape needs 30 GB of disk.
+With `--device cpu --small`, everything runs in miniature, which tests this script and measures nothing.
+"""
+
+import json
+import random
+import statistics
+import string
+import sys
+import tempfile
+import timeit
+from collections.abc import Callable
+from functools import partial
+from itertools import cycle
+from pathlib import Path
+
+import common
+import torch
+
+from octavo import devices
+from octavo.kernels import choice
+from octavo.methods import rtn
+from octavo.runtime.modules import GpuLinear
+from octavo.scheme import Scheme
+
+QWEN3 = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "vocab_size": 151_936, "head_dim": 128}
+QWEN3 |= {"num_key_value_heads": 8, "max_position_embeddings": 40_960, "rope_theta": 1e6, "dtype": "bfloat16"}
+# Layers, then the sizes. Only the small model's head is tied.
+SHAPES = {
+    "Qwen3-0.6B": (28, {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16}),
+    "Qwen3-8B": (36, {"hidden_size": 4096, "intermediate_size": 12_288, "num_attention_heads": 32}),
+}
+SMALL = {"Miniature": (2, {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 8})}
+SCHEMES = Scheme("w8a8"), Scheme("w8a16"), Scheme("w8a16", 128), Scheme("fp8")
+# Enough copies of the weight that none stays in the cache, which is 50 MB on an H100.
+COPIES = 8
+
+
+def seconds(calls: list[Callable[[], object]], device: torch.device) -> float:
+    """For one of the calls. On a GPU they are replayed as a CUDA graph, as an engine does, so Python is not timed."""
+    following = cycle(calls)
+
+    def run() -> None:
+        for _ in range(4 * len(calls)):
+            next(following)()
+
+    run()
+    if device != devices.CPU:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            run()
+        run = graph.replay
+    times = timeit.repeat(lambda: (run(), devices.wait(device)), number=1, repeat=21)
+    return statistics.median(times) / (4 * len(calls))
+
+
+def products(device: torch.device, n: int, k: int, counts: list[int]) -> None:
+    weights = torch.randn(COPIES, n, k, dtype=torch.bfloat16, device=device)
+    layers = [[GpuLinear(rtn.quantize(one, scheme, torch.bfloat16), None) for one in weights] for scheme in SCHEMES]
+    print(f"K {k}, N {n}: speed against bfloat16, with the rounding of activations.\n")
+    print(f"| Rows | bfloat16, µs | {' | '.join(map(str, SCHEMES))} |\n{'|---' * (2 + len(SCHEMES))}|")
+    for rows in counts:
+        x = torch.randn(rows, k, dtype=torch.bfloat16, device=device)
+        base = seconds([partial(torch.nn.functional.linear, x, one) for one in weights], device)
+        ratios = [base / seconds([partial(one, x) for one in copies], device) for copies in layers]
+        print(f"| {rows} | {base * 1e6:.1f} | {' | '.join(f'{ratio:.2f}' for ratio in ratios)} |", flush=True)
+    print(f"\nKernel: {choice.on(device)}\n")
+
+
+def gptq(name: str, layers: int, sizes: dict, counts: list[int], length: int, device: str) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        config, model, text = (Path(scratch, leaf) for leaf in ("config.json", "model", "text.jsonl"))
+        config.write_text(json.dumps(QWEN3 | sizes | {"tie_word_embeddings": sizes["hidden_size"] < 4096}))
+        common.run(sys.executable, Path(__file__).with_name("random_model.py"), config, model, layers)
+        letters = partial(random.Random(0).choices, string.ascii_lowercase + " " * 6, k=3 * length)
+        text.write_text("".join(json.dumps({"text": "".join(letters())}) + "\n" for _ in range(max(counts))))
+        for count in counts:
+            flags = ["--method", "gptq", "--rotate", "r1r2", "--calib", text, "--samples", count, "--seq-len", length]
+            run, record = common.quantize(model, Path(scratch, "out"), *flags, "--device", device)
+            stages = ", ".join(f"{stage} {value:.1f}" for stage, value in record["seconds"].items())
+            kl = record["verification"]["kl"]
+            print(
+                f"| {name} | {record['calibration'][0]['tokens']:,} | {run.seconds:.1f} | {kl:.5f} | {stages} |",
+                flush=True,
+            )
+
+
+def main() -> None:
+    parser = common.parser(__doc__)
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--small", action="store_true")
+    args = parser.parse_args()
+    device = devices.choose(args.device)
+    print(f"{devices.describe(device)}, torch {torch.__version__}\n")
+    print("| Shape | Tokens | Whole process, s | KL | Stages, s |\n|---|---|---|---|---|")
+    for name, (layers, sizes) in (SMALL if args.small else SHAPES).items():
+        gptq(name, layers, sizes, *(([4], 64) if args.small else ([44, 216], 2048)), args.device)
+    print()
+    with torch.no_grad(), devices.using(device):
+        products(device, *((64, 128, [1, 17]) if args.small else (6144, 4096, [1, 16, 64, 256, 4096])))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,155 @@
+"""Choosing the device. Every call into `torch.cuda` is here, so that a test can put another device in its place."""
+
+import os
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from octavo.errors import OctavoError, summary
+from octavo.launch import Launch
+from octavo.progress import counted, log
+
+CPU = torch.device("cpu")
+# Where Linux's NVIDIA driver shows the cards that this process may open.
+NODES = Path("/dev")
+
+
+def choose(name: str | torch.device, launch: Launch | None = None) -> torch.device:
+    """`auto`, `cpu` or `cuda[:N]`. Under torchrun, each rank of a machine takes the GPU of its own number."""
+    asked = re.fullmatch(r"auto|cpu(?::0)?|cuda(?::([0-9]{1,3}))?", str(name).strip().lower())
+    if not asked:
+        raise OctavoError(
+            f"--device is {str(name)[:40]!r}. Use auto, cpu, cuda or cuda:N. The hardware that will serve the result "
+            "is --gpu."
+        )
+    if asked[0].startswith("cpu"):
+        return CPU
+    if reason := _no_gpu():
+        if asked[0] != "auto":
+            raise OctavoError(f"--device {asked[0]} cannot be used: {reason}, or use --device cpu.")
+        if any(NODES.glob("nvidia[0-9]*")) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+            log.warning("This machine's NVIDIA GPU stays idle: %s, or silence this with --device cpu.", reason)
+        return CPU
+    if asked[1] and launch and launch.neighbours > 1:
+        raise OctavoError(f"The ranks of one machine cannot share {asked[0]}. Use --device cuda, which gives each one.")
+    count = torch.cuda.device_count()
+    index = int(asked[1]) if asked[1] else launch.local if launch else torch.cuda.current_device()
+    if index >= count:
+        remedy = f"Use cuda:N with N under {count}" if asked[1] else f"Lower --nproc-per-node to {count}"
+        raise OctavoError(f"There is no cuda:{index}: torch sees {counted(count, 'GPU')}. {remedy}.")
+    return _tried(index)
+
+
+def _no_gpu() -> str | None:
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} was built without CUDA. Install a CUDA build"
+    # torch gives its reason, such as an old driver, only as a warning.
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        if torch.cuda.is_available():
+            return None
+    cause = f" ({summary(Warning(said[0].message))})" if said else ""
+    return f"torch finds no GPU{cause}. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
+
+
+def _tried(index: int) -> torch.device:
+    """A card may be listed, and yet be full, taken or newer than torch's kernels."""
+    device = _gpu(index)
+    try:
+        with current(device):
+            ones = torch.ones(8, 8, device=device)
+            (ones @ ones).cpu()
+    except (RuntimeError, AssertionError) as error:
+        raise OctavoError(
+            f"cuda:{index} does not compute ({summary(error)}). Free it, install a torch that supports it, or use "
+            "--device cpu."
+        ) from None
+    return device
+
+
+def _gpu(index: int) -> torch.device:
+    return torch.device("cuda", index)
+
+
+def describe(device: torch.device) -> str:
+    if device == CPU:
+        return f"cpu ({counted(torch.get_num_threads(), 'thread')})"
+    return f"cuda:{device.index} ({torch.cuda.get_device_name(device)})"
+
+
+@contextmanager
+def using(device: torch.device) -> Iterator[None]:
+    """Float32 is exact in here, whatever the program has set, and a full device is an error with a remedy."""
+    try:
+        with current(device), precision(device, "ieee"):
+            yield
+    except torch.OutOfMemoryError as error:
+        raise OctavoError(
+            f"{describe(device)} ran out of memory ({summary(error).split('. GPU')[0]}). Free it, use shorter samples "
+            "or a larger one, or use --device cpu."
+        ) from None
+
+
+def current(device: torch.device) -> AbstractContextManager[object]:
+    """Triton, NCCL and pinned memory go by the thread's current device, not by a tensor's."""
+    return nullcontext() if device == CPU else torch.cuda.device(device)
+
+
+@contextmanager
+def precision(device: torch.device, name: str) -> Iterator[None]:
+    """Of float32 products on a GPU: `ieee`, or `tf32`, which has 10 bits of mantissa and runs on tensor cores."""
+    if device == CPU:
+        yield
+        return
+    products = torch.backends.cuda.matmul
+    before, products.fp32_precision = products.fp32_precision, name
+    try:
+        yield
+    finally:
+        products.fp32_precision = before
+
+
+def wait(device: torch.device) -> None:
+    if device != CPU:
+        torch.cuda.synchronize(device)
+
+
+def pinned(value: Tensor, device: torch.device) -> Tensor:
+    """A copy that the GPU can fetch while the host goes on."""
+    with current(device):
+        return value.pin_memory()
+
+
+def download(tensors: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    """Waits once for all of them."""
+    found = {name: value.to(CPU, non_blocking=True) for name, value in tensors.items()}
+    wait(device)
+    return found
+
+
+def free_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def peak_memory(device: torch.device) -> int:
+    return torch.cuda.max_memory_allocated(device)
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being recorded, during which nothing may wait for the device."""
+    return torch.cuda.is_current_stream_capturing()
+
+
+def has_fp8(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def working_dtype(device: torch.device, stored: torch.dtype) -> torch.dtype:
+    """For the activations of a whole model. Before Ampere, bfloat16 is emulated, and float16 may overflow."""
+    emulated = device == CPU or (stored is torch.bfloat16 and torch.cuda.get_device_capability(device) < (8, 0))
+    return stored if stored.itemsize == 2 and not emulated else torch.float32

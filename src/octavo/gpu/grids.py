@@ -1,0 +1,31 @@
+"""Rounding inside a Triton kernel, as `csrc/activations.h` does it. Ampere has no instruction for FP8."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+
+@triton.jit
+def on_grid(x: tensor, fp8: constexpr) -> tensor:
+    """The nearest value that a code has, ties to even. Adding a large number drops the bits below its last."""
+    if fp8:
+        x = tl.minimum(tl.maximum(x, -448.0), 448.0)
+        exponent = tl.maximum(x.to(tl.int32, bitcast=True) & 0x7F800000, (127 - 6) << 23)
+        shift = (exponent + ((20 << 23) | (1 << 22))).to(tl.float32, bitcast=True)
+        rounded = (x + shift) - shift
+    else:
+        rounded = (tl.minimum(tl.maximum(x, -128.0), 127.0) + 12582912.0) - 12582912.0
+    return rounded
+
+
+@triton.jit
+def code_of(x: tensor, fp8: constexpr) -> tensor:
+    """The nearest code, as its byte."""
+    rounded = on_grid(x, fp8)
+    if fp8:
+        size = tl.abs(rounded)
+        normal = (size.to(tl.int32, bitcast=True) >> 20) - ((127 - 7) << 3)
+        code = tl.where(size < 0.015625, (size * 512.0).to(tl.int32), normal) - tl.where(x < 0, 128, 0)
+    else:
+        code = rounded.to(tl.int32)
+    return code.to(tl.int8)
