@@ -1,6 +1,7 @@
 PYTHON ?= python3
 # The release that the published figures were measured with. Octavo itself takes 2.11 and later.
 TORCH ?= torch==2.13.0
+OTHER_PYTHON ?= python3.12
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
 BIN := .venv/bin
@@ -20,7 +21,7 @@ test: .venv/installed-dev
 test-engines: .venv/installed-dev .venv-vllm/plugin
 	$(BIN)/pytest -q -m "engines and not full"
 
-test-full: .venv/installed-dev .venv-vllm/plugin .venv-makers/installed $(if $(LLAMA_CPP),,.llama-cpp)
+test-full: .venv/installed-dev .venv-vllm/plugin .venv-makers/installed .venv-oldest/installed $(if $(LLAMA_CPP),,.llama-cpp)
 	$(BIN)/pytest -q -m full
 
 # The first line fails where the tests would only skip.
@@ -65,6 +66,13 @@ lint: .venv/installed-dev
 	.venv-makers/bin/pip install -q "$(TORCH)"
 	.venv-makers/bin/pip install -q "$(TORCH)" llmcompressor==0.15.0 auto-round==0.16.1 msmodelslim==26.1.0
 	.venv-makers/bin/pip install -q --no-deps --target .venv-makers/old-torchao torchao==0.13.0
+	touch $@
+
+# The lowest releases that pyproject.toml allows, under the other Python. The tests install a wheel into it.
+.venv-oldest/installed:
+	$(OTHER_PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install -q torch==2.11.0 transformers==5.17.0 triton==3.6.0 \
+		accelerate compressed-tensors gguf hypothesis pytest
 	touch $@
 
 # Without micromamba, set LLAMA_CPP to a folder of llama.cpp's programs.

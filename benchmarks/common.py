@@ -3,13 +3,16 @@
 import argparse
 import json
 import os
+import random
 import statistics
+import string
 import subprocess
 import sys
 import time
 import timeit
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -66,3 +69,10 @@ def peer(python: Path, model: object, out: Path, recipe: str, *flags: object) ->
 def score(model: str, checkpoints: Iterable[Path], texts: list[str]) -> list[list[float]]:
     result = run(sys.executable, Path(__file__).with_name("score.py"), model, *checkpoints, "--texts", *texts)
     return [json.loads(line) for line in result.stdout.splitlines() if line.startswith("[")]
+
+
+def random_text(path: Path, samples: int, length: int) -> Path:
+    """Records that a tokenizer of bytes cuts to `length` tokens."""
+    letters = partial(random.Random(0).choices, string.ascii_lowercase + " " * 6, k=length + 1)
+    path.write_text("".join(json.dumps({"text": f"a{''.join(letters())}z"}) + "\n" for _ in range(samples)))
+    return path

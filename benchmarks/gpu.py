@@ -1,13 +1,11 @@
 """On a GPU: the 8-bit products against bfloat16, and rotations with GPTQ on the shapes of Qwen3-0.6B and Qwen3-8B.
 
-Weights and text are random, so nothing but SmolLM2's tokenizer is downloaded. The 8B shape needs 30 GB of disk.
+Weights and text are random, so nothing is downloaded. The 8B shape needs 30 GB of disk.
 With `--device cpu --small`, everything runs in miniature, which tests this script and measures nothing.
 """
 
 import json
-import random
 import statistics
-import string
 import sys
 import tempfile
 import timeit
@@ -72,9 +70,8 @@ def gptq(name: str, layers: int, sizes: dict, counts: list[int], length: int, de
     with tempfile.TemporaryDirectory() as scratch:
         config, model, text = (Path(scratch, leaf) for leaf in ("config.json", "model", "text.jsonl"))
         config.write_text(json.dumps(QWEN3 | sizes | {"tie_word_embeddings": sizes["hidden_size"] < 4096}))
-        common.run(sys.executable, Path(__file__).with_name("random_model.py"), config, model, layers)
-        letters = partial(random.Random(0).choices, string.ascii_lowercase + " " * 6, k=3 * length)
-        text.write_text("".join(json.dumps({"text": "".join(letters())}) + "\n" for _ in range(max(counts))))
+        common.run(sys.executable, Path(__file__).with_name("random_model.py"), config, model, layers, "--bytes")
+        common.random_text(text, max(counts), length)
         for count in counts:
             flags = ["--method", "gptq", "--rotate", "r1r2", "--calib", text, "--samples", count, "--seq-len", length]
             run, record = common.quantize(model, Path(scratch, "out"), *flags, "--device", device)

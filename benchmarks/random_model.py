@@ -1,4 +1,4 @@
-"""Writes a random bfloat16 model for a config.json, one module at a time, with SmolLM2's tokenizer."""
+"""Writes a random bfloat16 model for a config.json, one module at a time, with SmolLM2's tokenizer or bytes."""
 
 import json
 from pathlib import Path
@@ -7,6 +7,13 @@ import common
 import torch
 import transformers
 from safetensors.torch import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+
+def byte_tokenizer() -> transformers.PreTrainedTokenizerFast:
+    core = Tokenizer(models.BPE({byte: at for at, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core)
 
 
 def main() -> None:
@@ -14,6 +21,7 @@ def main() -> None:
     parser.add_argument("config", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("layers", type=int)
+    parser.add_argument("--bytes", action="store_true", help="download nothing")
     args = parser.parse_args()
 
     raw = json.loads(args.config.read_text())
@@ -22,7 +30,9 @@ def main() -> None:
     if "layer_types" in text:
         text["layer_types"] = text["layer_types"][: args.layers]
     args.out.mkdir()
-    transformers.AutoTokenizer.from_pretrained(common.SMOLLM).save_pretrained(args.out)
+    (byte_tokenizer() if args.bytes else transformers.AutoTokenizer.from_pretrained(common.SMOLLM)).save_pretrained(
+        args.out
+    )
     (args.out / "config.json").write_text(json.dumps(raw))
     config = transformers.AutoConfig.from_pretrained(args.out)
     with torch.device("meta"):

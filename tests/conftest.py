@@ -1,10 +1,11 @@
 import os
+import re
 import shutil
 import sys
 from functools import cache
 
 # Before torch and Triton read them. Only `-m gpu` sees a GPU, so that the other tests mean the same on every machine.
-if "gpu" not in sys.argv or "--pretend-gpu" in sys.argv:
+if not re.search(r" -m (real_)?gpu", " ".join(sys.argv)) or "--pretend-gpu" in sys.argv:
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
 import pytest

@@ -157,6 +157,7 @@ def install():
 
 class _Cuda:
     device = staticmethod(nullcontext)
+    empty_cache = staticmethod(lambda: None)
     device_count = staticmethod(lambda: 1)
     current_device = staticmethod(lambda: 0)
     get_device_name = staticmethod(lambda _: "Pretend GPU")

@@ -1,5 +1,6 @@
 """Ranks without torchrun, forked from one process that has the imports, so that a run takes seconds."""
 
+import itertools
 import multiprocessing
 import os
 import signal
@@ -16,7 +17,13 @@ from octavo.pipeline import block, parts, sharding, workspace
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["octavo.cli.main", "octavo.pipeline.quantize", "transformers.models.llama.modeling_llama"]
+    [
+        "octavo.cli.main",
+        "octavo.pipeline.quantize",
+        "octavo.compare.evaluate",
+        "octavo.card.plots",
+        "transformers.models.llama.modeling_llama",
+    ]
 )
 
 
@@ -27,11 +34,13 @@ class Ended:
     stderr: str
 
 
-def run(size, *arguments, before=None, timeout=120):
+def run(size, *arguments, command="quantize", before=None, timeout=120):
     """`before` is called in each rank, with its number. Nothing kills the others when one ends."""
     with tempfile.TemporaryDirectory() as scratch:
         words = [str(word) for word in arguments]
-        started = [_context.Process(target=_rank, args=(at, size, scratch, words, before)) for at in range(size)]
+        started = [
+            _context.Process(target=_rank, args=(at, size, scratch, command, words, before)) for at in range(size)
+        ]
         for process in started:
             process.start()
         deadline = time.monotonic() + timeout
@@ -45,14 +54,14 @@ def run(size, *arguments, before=None, timeout=120):
         return [Ended(status, *text) for status, text in zip(statuses, texts, strict=True)]
 
 
-def _rank(rank, size, scratch, words, before):
+def _rank(rank, size, scratch, command, words, before):
     for stream in 1, 2:
         os.dup2(os.open(f"{scratch}/{rank}.{stream}", os.O_WRONLY | os.O_CREAT), stream)
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(size), "GLOO_SOCKET_IFNAME": "lo"}
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", f"file://{scratch}/store", rank=rank, world_size=size)
     sharding.SHARD_BYTES = 40_000
-    sys.argv = ["octavo", "quantize", *(word.replace("{rank}", str(rank)) for word in words)]
+    sys.argv = ["octavo", command, *(word.replace("{rank}", str(rank)) for word in words)]
     workspace.SHARING_SECONDS = 0
     if before:
         before(rank)
@@ -83,3 +92,18 @@ def fill_the_disk(rank):
         raise OSError(28, "No space left on device")
 
     parts.save = save if rank else parts.save
+
+
+def die_at_change(count, folder, rank):
+    """Just before the process makes, opens to write, renames or removes a file in `folder` for the `count`th time."""
+    changes = itertools.count(1)
+
+    def watch(event, args):
+        writes = event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)
+        if writes or event in ("os.rename", "os.remove", "os.rmdir", "os.mkdir"):
+            # rmtree names its files from their folder.
+            inside = str(args[0]).startswith(str(folder)) or "/" not in str(args[0])
+            if inside and next(changes) == count:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(watch)

@@ -220,6 +220,25 @@ def test_nothing_waits_during_a_capture(card, monkeypatch, with_triton, scheme, 
     assert bool(card.launches) == (warm and triton == "1" and (not scheme.is_fp8 or capability == (9, 0)))
 
 
+def test_autocast_does_not_reach_the_sums():
+    x, weight = random_case(3, 4096, 16, FP8)
+    with torch.autocast("cpu", torch.float16):
+        assert tiny.error(GpuLinear(weight, None)(x), reference.linear(x, weight)) < 1e-5
+
+
+def test_float32_attention_repeats_its_keys(source, out, monkeypatch):
+    real, grouped = torch.nn.functional.scaled_dot_product_attention, []
+
+    def attend(query, key, *args, **kwargs):
+        grouped.append(query.shape[1] != key.shape[1])
+        return real(query, key, *args, **kwargs)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
+    for device in "cuda", "cpu":
+        octavo.quantize(source, out, Recipe(samples=2), verify=False, overwrite=True, device=device)
+        assert any(grouped) == (device == "cpu")
+
+
 def test_casting_a_layer_keeps_its_scales():
     x, weight = random_case(3, 96, 48, W8A8)
     weight, device = replace(weight, scales=weight.scales.float() * 1.001), devices.choose("cuda")

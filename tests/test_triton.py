@@ -35,7 +35,12 @@ def device(request):
 
 
 def product(way, x, weight, device, bias=None):
-    if weight.scheme.is_fp8 and way is not ways.floats and device != devices.CPU and not devices.has_fp8(device):
+    if (
+        weight.scheme.is_fp8
+        and way is not ways.floats
+        and device != devices.CPU
+        and not devices.is_at_least(device, devices.ADA)
+    ):
         pytest.skip("This card has no FP8")
     weight = replace(weight, scales=weight.scales.float()).to(device)
     return way(x.to(device), weight, None if bias is None else bias.to(device)).cpu()

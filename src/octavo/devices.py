@@ -15,6 +15,8 @@ from octavo.launch import Launch
 from octavo.progress import counted, log
 
 CPU = torch.device("cpu")
+# The first with bfloat16 and with tensor cores that Triton uses, and the first with FP8.
+AMPERE, ADA = (8, 0), (8, 9)
 # Where Linux's NVIDIA driver shows the cards that this process may open.
 NODES = Path("/dev")
 
@@ -63,7 +65,8 @@ def _tried(index: int) -> torch.device:
     try:
         with current(device):
             ones = torch.ones(8, 8, device=device)
-            (ones @ ones).cpu()
+            # cuBLAS and cuSOLVER take memory of their own on first use, which had better be while there is some.
+            torch.linalg.cholesky_ex(ones @ ones)[0].cpu()
     except (RuntimeError, AssertionError) as error:
         raise OctavoError(
             f"cuda:{index} does not compute ({summary(error)}). Free it, install a torch that supports it, or use "
@@ -114,6 +117,10 @@ def precision(device: torch.device, name: str) -> Iterator[None]:
         products.fp32_precision = before
 
 
+def no_autocast(device: torch.device) -> AbstractContextManager[object]:
+    return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
+
+
 def wait(device: torch.device) -> None:
     if device != CPU:
         torch.cuda.synchronize(device)
@@ -145,11 +152,17 @@ def is_capturing() -> bool:
     return torch.cuda.is_current_stream_capturing()
 
 
-def has_fp8(device: torch.device) -> bool:
-    return torch.cuda.get_device_capability(device) >= (8, 9)
+def release(device: torch.device) -> None:
+    """Hand torch's spare memory back, for NCCL and cuSOLVER, which cannot draw on it."""
+    if device != CPU:
+        torch.cuda.empty_cache()
+
+
+def is_at_least(device: torch.device, capability: tuple[int, int]) -> bool:
+    return torch.cuda.get_device_capability(device) >= capability
 
 
 def working_dtype(device: torch.device, stored: torch.dtype) -> torch.dtype:
     """For the activations of a whole model. Before Ampere, bfloat16 is emulated, and float16 may overflow."""
-    emulated = device == CPU or (stored is torch.bfloat16 and torch.cuda.get_device_capability(device) < (8, 0))
+    emulated = device == CPU or (stored is torch.bfloat16 and not is_at_least(device, AMPERE))
     return stored if stored.itemsize == 2 and not emulated else torch.float32

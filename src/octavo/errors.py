@@ -1,6 +1,8 @@
 """Errors that a user can act on. Each message names the cause and the remedy."""
 
 import errno
+import shlex
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -63,6 +65,9 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise OctavoError(
-            f"{purpose} needs {error.name}. In a clone of Octavo, run: pip install '.[{extra}]'"
-        ) from None
+        raise OctavoError(f"{purpose} needs {error.name}. Run: {install_command(extra)}") from None
+
+
+def install_command(extra: str) -> str:
+    """With this Python, which has Octavo already, so that pip fetches only the extra's packages."""
+    return shlex.join([sys.executable, "-m", "pip", "install", f"octavo[{extra}]"])

@@ -7,6 +7,8 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -15,6 +17,7 @@ import yaml
 from octavo.errors import OctavoError, summary
 
 MAX_JSON_BYTES = 64 << 20  # the shard index of a trillion-parameter mixture of experts is about 15 MiB
+MAX_JSON_DEPTH = 64  # real configs have about 6 levels, and tool calls in chats about 12
 MAX_FRONT_MATTER = 1 << 18  # characters
 
 # UTF-32's little-endian mark starts with UTF-16's, so it goes first.
@@ -35,6 +38,32 @@ def open_text(path: Path, errors: str = "strict") -> TextIO:
     return io.TextIOWrapper(file, encoding, errors)
 
 
+def is_marked(path: Path) -> bool:
+    """Whether it is one of a model's text files and has a byte-order mark, which transformers and vLLM choke on."""
+    return path.suffix in (".json", ".jinja") and _start(path).startswith((codecs.BOM_UTF8, *_MARKS))
+
+
+def copy_plain(source: Path, target: Path) -> None:
+    """Byte for byte, unless it `is_marked`."""
+    if not is_marked(source):
+        shutil.copyfile(source, target)
+        return
+    with open_text(source, "replace") as text, target.open("w", encoding="utf-8") as file:
+        shutil.copyfileobj(text, file)
+
+
+def require_pulled(path: Path) -> None:
+    if _start(path).startswith(b"version https://git-lfs"):
+        raise OctavoError(f"{path} is only a Git LFS pointer. Run `git lfs pull` in its folder.")
+
+
+def _start(path: Path) -> bytes:
+    if not path.is_file():  # A pipe can be read only once.
+        return b""
+    with path.open("rb") as file:
+        return file.read(32)
+
+
 def read_json(path: Path) -> dict[str, Any]:
     return _read_json(path, dict)
 
@@ -43,13 +72,30 @@ def read_json_list(path: Path) -> list[Any]:
     return _read_json(path, list)
 
 
+def parse_json(text: str, where: object) -> Any:
+    """Raises ValueError for what is not JSON."""
+    try:
+        level: list[Any] = [value := json.loads(text)]
+        for _ in range(MAX_JSON_DEPTH + 1):
+            nested: list[Iterable[Any]] = [
+                one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list)
+            ]
+            if not nested:
+                return value
+            level = list(chain(*nested))
+    except RecursionError:
+        pass
+    raise OctavoError(f"{where} is nested more than {MAX_JSON_DEPTH} deep. Check that it is the right file.")
+
+
 def _read_json(path: Path, shape: type) -> Any:
     if path.stat().st_size > MAX_JSON_BYTES:
         raise OctavoError(f"{path} is over the limit of {MAX_JSON_BYTES >> 20} MiB. Check that it is the right file.")
+    require_pulled(path)
     try:
         with open_text(path) as file:
-            value = json.load(file)
-    except (ValueError, RecursionError) as error:
+            value = parse_json(file.read(), path)
+    except ValueError as error:
         raise OctavoError(f"{path} is not valid JSON ({summary(error)}). Repair it, or download it again.") from None
     if not isinstance(value, shape):
         wanted = "object" if shape is dict else "list"

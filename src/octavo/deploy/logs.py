@@ -15,11 +15,15 @@ from octavo.errors import OctavoError, explain
 from octavo.files import open_text
 
 MAX_BYTES, MAX_LINE, MAX_QUOTE, MAX_UNKNOWN = 256 << 20, 2000, 400, 8
+# A server that fails in a loop logs without end, and its first failures are the ones that matter.
+MAX_KEPT = 5000
 
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-# What Compose, a runtime's clock, torchrun and vLLM put before a line, in that order.
+# What journald, Compose or kubectl, a runtime's clock, Slurm, torchrun and vLLM put before a line, in that order.
 _PREFIX = re.compile(
-    r"(?:[\w.-]+ +\| )?(?:\[?\d{4}-\d\d-\d\dT\S+ )?(?:\[rank\d+\]: ?)?(?P<process>(?:\([\w:. -]+ pid=\d+[^)]*\) ?)*)"
+    r"(?:(?:[A-Z][a-z]{2} +\d+ [\d:.]+|\d{4}-\d\d-\d\dT\S+) [\w.-]+ [\w.-]+\[\d+\]: )?"
+    r"(?:[\w.-]+ +\| |\[pod/[\w./-]+\] )?(?:\[?\d{4}-\d\d-\d\d[T ]\d\d:\S+ (?:std(?:out|err) [FP] )?)?"
+    r"(?: {0,3}\d+: |\[default\d+\]:)?(?:\[rank\d+\]: ?)?(?P<process>(?:\([\w:. -]+ pid=\d+[^)]*\) ?)*)"
     r"(?:(?P<level>DEBUG|INFO|WARNING|ERROR|CRITICAL) [\d-]+ [\d:.,]+ \[?[^\]]*\] ?)?(?:\[rank\d+\]: ?)?"
 )
 _RAISED = re.compile(r"(?:\w+\.)*(?:[A-Z]\w*(?:Error|Exception|Failed|Unsupported)|Exception|KeyboardInterrupt)(?::|$)")
@@ -65,9 +69,11 @@ def _read(path: Path) -> dict[str, Any]:
         figures |= {key: hit[1] for key, form in _FIGURES.items() if level and (hit := re.search(form, text))}
         # A traceback that is logged as a warning was handled.
         handled = level in ("DEBUG", "INFO", "WARNING")
-        quoted = others[process].feed(number, text, [] if handled else failures)
+        follower = others[process if process in others or len(others) < MAX_KEPT else ""]
+        quoted = follower.feed(number, text, [] if handled or len(failures) >= MAX_KEPT else failures)
         known = None if quoted else _recognise(text, causes=not handled)
-        if key := known or (re.sub(r"\d+", "0", text) if level == "WARNING" and text.strip() and not quoted else None):
+        strange = level == "WARNING" and text.strip() and not quoted and len(first) < MAX_KEPT
+        if key := known or (re.sub(r"\d+", "0", text) if strange else None):
             first.setdefault(key, (number, text))
             counts[key] += 1
 
@@ -82,11 +88,19 @@ def _read(path: Path) -> dict[str, Any]:
 def _lines(path: Path) -> Iterator[tuple[int, str, str, str]]:
     if not path.exists() or path.is_dir():
         raise OctavoError(f"There is no log {str(path)!r}. Give --log a file of vLLM's output.")
+    too_long = OctavoError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB. Give the part around the failure.")
     if path.stat().st_size > MAX_BYTES:
-        raise OctavoError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB. Give the part around the failure.")
+        raise too_long
+    number, size, starts = 0, 0, True
     with open_text(path, errors="replace") as file:
-        for number, line in enumerate(file, 1):
-            line = _CONTROL.sub("", line[:MAX_LINE]).replace("\xa0", " ").rstrip()
+        while piece := file.readline(MAX_LINE):
+            if (size := size + len(piece)) > MAX_BYTES:  # A pipe has no size beforehand.
+                raise too_long
+            first, starts = starts, piece.endswith("\n")
+            if not first:
+                continue
+            number += 1
+            line = _CONTROL.sub("", piece).replace("\xa0", " ").replace("\ufeff", "").rstrip()
             prefix = _PREFIX.match(line)
             assert prefix
             yield number, prefix["process"].strip(), prefix["level"] or "", line[prefix.end() :]

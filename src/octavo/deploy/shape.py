@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from octavo.errors import OctavoError
-from octavo.models.source import Source
+from octavo.models.source import MAX_MODULES, Source
 
-MAX_LAYERS, MAX_SIZE = 10_000, 1 << 40
+MAX_SIZE = 1 << 40
 
 _HYBRIDS = "qwen3_5_text", "qwen3_5_moe_text"
 _ENCODERS = "bert", "xlm-roberta", "roberta"
@@ -130,7 +130,7 @@ class _Sizes:
 
     def get(self, key: str, default: int = 0) -> int:
         value = next(filter(None, map(self.config.get, (key, *_SPELLINGS.get(key, ())))), default)
-        most = MAX_LAYERS if key.endswith("layers") else MAX_SIZE
+        most = MAX_MODULES if key.endswith("layers") else MAX_SIZE
         if type(value) not in (int, float) or not 0 <= value <= most or value % 1:
             raise OctavoError(
                 f"{key} in the config of {self.name} is {str(value)[:40]!r}, not a whole number up to {most:,}. "

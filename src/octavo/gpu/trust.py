@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import torch
 
 from octavo import devices
-from octavo.errors import summary
+from octavo.errors import install_command, summary
 from octavo.progress import log
 
 PRODUCT = "The Triton product"
@@ -21,7 +21,7 @@ def has_triton() -> bool:
     if os.environ.get("OCTAVO_TRITON") == "0":
         return False
     if find_spec("triton") is None:
-        log.warning("Without Triton, the GPU runs plain torch. In a clone of Octavo, run: pip install '.[gpu]'")
+        log.warning("Without Triton, the GPU runs plain torch. For its kernels, run: %s", install_command("gpu"))
         return False
     return True
 

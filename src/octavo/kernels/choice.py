@@ -5,8 +5,7 @@ import os
 # torch comes first, so that the native module binds to the OpenMP runtime that torch ships.
 import torch
 
-from octavo import _native, cores
-from octavo.devices import CPU
+from octavo import _native, cores, devices
 from octavo.errors import OctavoError
 from octavo.gpu import trust
 
@@ -30,9 +29,10 @@ def chosen() -> str:
 
 def on(device: torch.device) -> str:
     """For records, once the work is done: by then a kernel has passed its self-check or failed it."""
-    if device == CPU:
+    if device == devices.CPU:
         return chosen()
-    return "triton" if trust.has_triton() and trust.PRODUCT not in trust.failed(device) else "torch"
+    usable = trust.has_triton() and devices.is_at_least(device, devices.AMPERE)
+    return "triton" if usable and trust.PRODUCT not in trust.failed(device) else "torch"
 
 
 def threads() -> int:

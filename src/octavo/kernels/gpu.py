@@ -34,7 +34,8 @@ def _linear(x: Tensor, codes: Tensor, scales: Tensor, given: Tensor | None, bias
     given = None if given is None else given.view(torch.float32)
     weight = QuantizedWeight(codes.view(code_dtype(Scheme(named))), scales.view(torch.float32), Scheme(named), given)
     rows = x.reshape(-1, x.shape[-1]).contiguous()
-    with devices.current(x.device):
+    # Autocast would take sums of codes to 16 bits, where they overflow.
+    with devices.current(x.device), devices.no_autocast(x.device):
         return _choose(rows, weight, bias)(rows, weight, bias).view(*x.shape[:-1], len(codes))
 
 
@@ -54,9 +55,9 @@ def _choose(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Way:
 
 def _candidates(weight: QuantizedWeight, device: torch.device) -> Iterator[tuple[str, Way]]:
     scheme, (n, k) = weight.scheme, weight.codes.shape
-    if k > ways.WIDEST or (scheme.is_fp8 and (n % 16 or k % 16 or not devices.has_fp8(device))):
+    if k > ways.WIDEST or (scheme.is_fp8 and (n % 16 or k % 16 or not devices.is_at_least(device, devices.ADA))):
         return
-    if trust.has_triton():
+    if trust.has_triton() and devices.is_at_least(device, devices.AMPERE):
         yield trust.PRODUCT, ways.triton
     if not scheme.weight_only:
         yield ("torch._scaled_mm", ways.scaled) if scheme.is_fp8 else ("torch._int_mm", ways.integers)

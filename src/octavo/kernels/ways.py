@@ -27,10 +27,10 @@ def scaled(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
 
 
 def integers(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
-    """W8A8 on cuBLAS, which refuses 16 rows or fewer, and widths that 8 does not divide."""
+    """W8A8 on cuBLAS, which refuses 16 rows or fewer, and some widths that 16 does not divide."""
     (codes, scales), (n, k) = _rounded(x, weight), weight.codes.shape
-    right = pad(weight.codes, (0, -k % 8, 0, -n % 8)) if k % 8 or n % 8 else weight.codes
-    sums = torch._int_mm(pad(codes, (0, -k % 8, 0, -len(x) % 32)), right.T)[: len(x), :n]
+    right = pad(weight.codes, (0, -k % 16, 0, -n % 16)) if k % 16 or n % 16 else weight.codes
+    sums = torch._int_mm(pad(codes, (0, -k % 16, 0, -len(x) % 32)), right.T)[: len(x), :n]
     return _finished(sums * weight.scales.T * scales, bias, x.dtype)
 
 

@@ -33,7 +33,8 @@ def basis(original: Model, quantized: Model) -> Tensor | None:
     before, after = (table.take(rows).float().to(original.device) for table in tables)
     if not (after - before).norm() > SAME * before.norm() or not after.isfinite().all():
         return None
-    left, _, right = torch.linalg.svd(before.T @ after)
+    # CUDA's usual driver is approximate.
+    left, _, right = torch.linalg.svd(before.T @ after, driver="gesvd" if before.is_cuda else None)
     turn = left @ right
     return turn if (before @ turn - after).norm() < SAME * before.norm() else None
 

@@ -22,7 +22,7 @@ from octavo.errors import OctavoError
 from octavo.kernels import choice
 from octavo.measure.memory import own_peak
 from octavo.models import architecture
-from octavo.models.source import locate
+from octavo.models.source import locate, readable
 from octavo.runtime.load import assemble, open_checkpoint
 
 # A probe reads this many tokens first, and then as many as that shows to take about this long.
@@ -37,16 +37,17 @@ def _load(folder: str, kind: Any, dtype: str | None, device: torch.device) -> An
     skeleton = architecture.build(source, kind)
     # Named, because a config may name code on the Hub as its implementation.
     stacked = any(value.ndim == 3 and "experts" in name for name, value in skeleton.named_parameters())
-    return (
-        type(skeleton)
-        .from_pretrained(
-            source.folder,
-            dtype=getattr(torch, dtype),
-            attn_implementation=skeleton.config._attn_implementation,
-            experts_implementation="grouped_mm" if stacked else "eager",
+    with readable(source) as plain:
+        return (
+            type(skeleton)
+            .from_pretrained(
+                plain,
+                dtype=getattr(torch, dtype),
+                attn_implementation=skeleton.config._attn_implementation,
+                experts_implementation="grouped_mm" if stacked else "eager",
+            )
+            .to(device)
         )
-        .to(device)
-    )
 
 
 def _prompts(model: Any, count: int, length: int) -> Tensor:

@@ -21,7 +21,7 @@ from transformers import __version__ as transformers_version
 
 from octavo.errors import OctavoError, UnknownModelError, summary
 from octavo.models.kinds import named_architecture
-from octavo.models.source import Source
+from octavo.models.source import Source, readable
 from octavo.recipe import Kind
 
 
@@ -34,7 +34,8 @@ def build(source: Source, kind: Kind) -> PreTrainedModel:
             "Octavo never runs a checkpoint's own code. Upgrade transformers, or use a model that it supports."
         )
     try:
-        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+        with readable(source) as folder:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         architecture = _architecture(source, config, kind)
         # Named here, because a config may name code on the Hub as its implementation.
         attention = "sdpa" if architecture._supports_sdpa else "eager"
@@ -94,7 +95,8 @@ def _compute_buffers(model: PreTrainedModel) -> None:
 
 def tokenizer(source: Source) -> PreTrainedTokenizerBase:
     try:
-        found: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+        with readable(source) as folder:
+            found: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         # Without its files, transformers may give a tokenizer that knows only special tokens.
         if len(found) <= len(found.all_special_ids) + 1:
             raise ValueError("it has no vocabulary")

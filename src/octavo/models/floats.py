@@ -1,12 +1,17 @@
-"""Float32 products for calibration and scoring, which spend nearly all their time in them."""
+"""Float32 arithmetic for calibration and scoring, which spend nearly all their time in it."""
 
+import inspect
 import platform
-from contextlib import suppress
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from transformers.integrations import sdpa_attention
 
 
 def _is_intel() -> bool:
@@ -32,3 +37,16 @@ def accelerate(block: nn.Module) -> nn.Module:
         if type(module) is nn.Linear:
             module.forward = partial(linear, weight=module.weight, bias=module.bias)  # type: ignore[method-assign]
     return block
+
+
+@contextmanager
+def on_gpu(block: nn.Module) -> Iterator[None]:
+    """On a GPU, transformers chooses two ways that suit only 16 bits, and has no setting for either."""
+    with ExitStack() as patches:
+        # With grouped heads, torch's only float32 kernel holds every score at once. Repeating the keys avoids it.
+        patches.enter_context(patch.object(sdpa_attention, "use_gqa_in_sdpa", lambda *_: False))
+        # flash-linear-attention, where it is installed, refuses float32 or rounds it.
+        home = sys.modules[type(block).__module__]
+        if rule := getattr(home, "torch_chunk_gated_delta_rule", None):
+            patches.enter_context(patch.object(home, "torch_chunk_gated_delta_rule", inspect.unwrap(rule)))
+        yield

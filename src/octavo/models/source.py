@@ -3,13 +3,15 @@
 import os
 import re
 import shutil
-from collections.abc import Collection
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from octavo.errors import OctavoError, summary
-from octavo.files import read_json, size_text
+from octavo.files import copy_plain, is_marked, read_json, require_pulled, size_text
 from octavo.progress import console, log
 
 # In the order of transformers' preference.
@@ -19,6 +21,8 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+
+MAX_MODULES = 10_000  # layers, or experts in one
 
 GGUF_FILE = "model.gguf"
 # Where quantized formats describe themselves, besides config.json.
@@ -30,6 +34,8 @@ _HUB_ID = re.compile(r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>.+))?", re
 _WEIGHTS = re.compile(
     r"\.(safetensors|bin|pth?|ckpt|pkl|h5|msgpack|ot|gguf|onnx(_data)?|tflite|mlmodel|npz|nemo)(\.index\.json)?$"
 )
+# What a model does not work without, unlike its pictures.
+_NEEDED = re.compile(r"[^/]*(\.json|\.jinja|\.model|\.safetensors|merges\.txt|vocab\.txt)")
 
 
 @dataclass(frozen=True)
@@ -46,7 +52,8 @@ def locate(model: str | os.PathLike[str]) -> Source:
     text = os.fspath(model)
     path = Path(text).expanduser()
     if text and path.is_dir():
-        folder = path.resolve()
+        folder = _snapshot(path.resolve())
+        _require_targets(folder)
         return Source(folder, str(folder), None, _config(folder, text), _list(folder))
     if path.is_file():
         raise OctavoError(f"{text} is a file. Give the model's folder, which holds config.json and the weights.")
@@ -61,6 +68,8 @@ def locate(model: str | os.PathLike[str]) -> Source:
 def fetch(source: Source, weights: bool = True) -> Source:
     """Download one set of weights and the side files, unless they are on disk already."""
     if source.revision is None:
+        for name in filter(_NEEDED.fullmatch, side_files(source.listed) if weights else ()):
+            require_pulled(source.folder / name)
         return source
     from huggingface_hub import HfApi, constants
 
@@ -106,7 +115,7 @@ def weight_files(folder: Path, entry: str) -> list[str]:
     if not isinstance(index, dict) or not index or not all(isinstance(name, str) for name in index.values()):
         raise OctavoError(f"{folder / entry} has no usable weight_map. Download it again.")
     for name in index.values():
-        if Path(name).is_absolute() or ".." in Path(name).parts:
+        if Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
             raise OctavoError(f"{folder / entry} names {name!r}, outside the model's folder. Use a sound copy.")
     return sorted(set(index.values()))
 
@@ -121,6 +130,39 @@ def side_files(names: tuple[str, ...]) -> list[str]:
     return [name for name in visible if PurePosixPath(name).parts[0] not in copies]
 
 
+@contextmanager
+def readable(source: Source) -> Iterator[Path]:
+    """A folder that transformers can read the config and the tokenizer from."""
+    if not any(map(is_marked, source.folder.glob("*"))):
+        yield source.folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        for path in source.folder.iterdir():
+            copy_plain(path, Path(scratch, path.name)) if is_marked(path) else Path(scratch, path.name).symlink_to(path)
+        yield Path(scratch)
+
+
+def _snapshot(folder: Path) -> Path:
+    """In the Hub's cache, the folder that has a model's name holds its files one level down for each revision."""
+    found = sorted(path.parent for path in folder.glob("snapshots/*/config.json"))
+    if not found or (folder / "config.json").exists():
+        return folder
+    main = (folder / "refs/main").read_bytes()[:64].strip() if (folder / "refs/main").is_file() else None
+    chosen = [path for path in found if os.fsencode(path.name) == main or len(found) == 1]
+    if not chosen:
+        raise OctavoError(f"{folder} holds several revisions. Give one of them, such as {found[0]}.")
+    return chosen[0]
+
+
+def _require_targets(folder: Path) -> None:
+    for path in folder.iterdir():
+        if _NEEDED.fullmatch(path.name) and not path.exists():
+            raise OctavoError(
+                f"{path} is a link to a file that is not there. Copy the model again with `cp -rL`, or mount the whole "
+                "of the Hub's cache."
+            )
+
+
 def _list(folder: Path) -> tuple[str, ...]:
     names = []
     for root, folders, files in os.walk(folder):
@@ -132,10 +174,22 @@ def _list(folder: Path) -> tuple[str, ...]:
 
 def _config(folder: Path, shown: str) -> dict[str, Any]:
     if (folder / "config.json").is_file():
-        return read_json(folder / "config.json")
+        return _bounded(read_json(folder / "config.json"), shown)
     if (folder / "adapter_config.json").is_file():
         raise OctavoError(f"{shown} is an adapter. Merge it into its base model, and give the merged model.")
     raise OctavoError(f"{shown} has no config.json. Give a model in the Hugging Face layout.")
+
+
+def _bounded(config: dict[str, Any], shown: str) -> dict[str, Any]:
+    """transformers builds a module for each layer and expert that a config names, before any file is compared."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            _bounded(value, shown)
+        elif re.search("(layers?|depth|experts)$", key) and isinstance(value, int | float) and value > MAX_MODULES:
+            raise OctavoError(
+                f"{key} in the config of {shown} is over the limit of {MAX_MODULES:,}. Repair the config."
+            )
+    return config
 
 
 def _download(repo: str, revision: str | None, names: list[str], show: bool = False) -> Path:

@@ -19,7 +19,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from octavo.errors import OctavoError, damaged, some, summary
-from octavo.files import read_json
+from octavo.files import read_json, require_pulled
 from octavo.models.pickles import unpickle
 from octavo.models.source import WEIGHT_FILES, Source, download, weight_entry, weight_files
 
@@ -167,9 +167,7 @@ def read_ahead(tensors: Iterable[Stored]) -> None:
 def list_file(path: Path) -> list[Stored]:
     if not path.is_file():
         raise OctavoError(f"The shard {path} is missing. Download it again.")
-    with path.open("rb") as file:
-        if file.read(23) == b"version https://git-lfs":
-            raise OctavoError(f"{path} is a Git LFS pointer, not weights. Run `git lfs pull` in its folder.")
+    require_pulled(path)
     if path.suffix != ".safetensors":
         return [Stored(path, name, tuple(value.shape), value.dtype, None) for name, value in unpickle(path)[0].items()]
     try:

@@ -5,7 +5,7 @@ scaling), and each call of a block is handed to a visitor. So no architecture is
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from octavo import devices
 from octavo.models.fill import embed, fill
-from octavo.models.floats import accelerate, linear
+from octavo.models.floats import accelerate, linear, on_gpu
 from octavo.models.model import Model, linear_shape
 
 HEAD_SLICE_ELEMENTS = 1 << 23
@@ -30,7 +30,8 @@ class Call:
     kwargs: dict[str, Any]
 
     def __call__(self, block: nn.Module) -> Any:
-        return block(*self.args, **self.kwargs)
+        with nullcontext() if all(getattr(one, "is_cpu", True) for one in self.args) else on_gpu(block):
+            return block(*self.args, **self.kwargs)
 
     def on(self, hidden: Tensor) -> "Call":
         """The same call, with other hidden states."""

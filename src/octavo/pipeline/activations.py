@@ -78,6 +78,7 @@ class Feed:
         self.room, self.batch_tokens = room, 1 if model.device == CPU else GPU_BATCH_TOKENS
         self._walker, self._device, self._durable = Walker(model), model.device, durable
         self._width = model.skeleton.config.get_text_config().hidden_size
+        self.nbytes = 4 * samples.count * self._width  # of all ranks' samples
         by_length = {len(ids): ids for ids, _ in self._samples}
         # Making them waits for a GPU, so there they are made once.
         keeping = lru_cache(maxsize=48 if model.device == CPU else None)

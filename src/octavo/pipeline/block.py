@@ -46,6 +46,7 @@ def quantize_block(
 
     with clock("calibrate"):
         seen, cached = patiently(stream, partial(_observe, job, block, stream, clock), True) if stream else ({}, {})
+        devices.release(job.model.device)
     if team.size > 1:
         with clock("exchange"):
             pooling.pool(seen, cached, job.model.device, team)

@@ -94,6 +94,7 @@ def quantize_blocks(job: Job, work: Workspace, indices: list[int], room: int, st
 def _enter(feed: Feed, work: Workspace, index: int) -> tuple[int, Activations]:
     """The samples as an earlier run left them before this block, or else before the first."""
     paths = parts.saved_inputs(work, index)
+    paths = paths if sum(path.stat().st_size for path in paths) == feed.nbytes else []
     inputs = feed.activations(work.activations(index if paths else 0))
     feed.restore(paths, inputs) if paths else feed.embed(inputs)
     return index if paths else 0, inputs

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
+from octavo import devices
 from octavo.errors import OctavoError, explain, summary
 from octavo.launch import Launch
 from octavo.pipeline.world import ALONE, World
@@ -37,10 +38,12 @@ def joined(launch: Launch | None, device: torch.device) -> Iterator[World]:
         if len(set(World(launch.rank, launch.size, talk).gather(device.type))) > 1:
             raise OctavoError("Only some ranks have a GPU. Repair the others, or give all --device cpu.")
         link = dist.new_group(backend="nccl", timeout=PATIENCE) if device.type == "cuda" else talk
+        if link is not talk:
+            _connect(link, device)
     except (RuntimeError, ValueError) as error:
         raise OctavoError(
             f"The {launch.size} ranks could not meet ({summary(error)}). Check torchrun's address, and name the "
-            "network interface in GLOO_SOCKET_IFNAME."
+            "network interface in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME. NCCL_DEBUG=INFO says more of NCCL."
         ) from None
     pulse = _Pulse(World(launch.rank, launch.size, beats))
     try:
@@ -51,6 +54,18 @@ def joined(launch: Launch | None, device: torch.device) -> Iterator[World]:
             link.abort()  # NCCL would wait at exit for what is still under way.
         raise
     pulse.leave(None)
+    for group in dict.fromkeys([link, beats, talk]):
+        dist.destroy_process_group(group)
+
+
+def _connect(link: Any, device: torch.device) -> None:
+    """NCCL connects and takes its memory on first use. Now, a fault shows early and the device has room."""
+    with devices.current(device):
+        value = torch.zeros(1, device=device)
+        dist.all_reduce(value, group=link)
+        dist.reduce(value, 0, group=link)
+        dist.broadcast(value, 0, group=link)
+        devices.wait(device)
 
 
 class _Pulse:

@@ -1,6 +1,5 @@
 """The files that turn shards into a checkpoint: config, index, side files, manifest and card."""
 
-import shutil
 from collections import Counter
 from copy import deepcopy
 from importlib.metadata import version
@@ -10,7 +9,7 @@ from typing import Any
 from octavo import manifest
 from octavo.card import page
 from octavo.errors import some
-from octavo.files import sha256, write_json
+from octavo.files import copy_plain, sha256, write_json
 from octavo.formats import gguf, mobilint
 from octavo.formats.base import Format, Plan
 from octavo.formats.naming import float_layers
@@ -26,7 +25,7 @@ from octavo.pipeline.parts import Report
 
 
 def copies(job: Job) -> dict[str, Path]:
-    """The source's files that are copied byte for byte, by their names in the output."""
+    """The source's files that are copied, by their names in the output."""
     source = job.model.source
     ours = "config.json", MANIFEST, *FORMAT_FILES, *page.PLOTS
     names = [name for name in side_files(source.listed) if name not in ours]
@@ -40,7 +39,7 @@ def copies(job: Job) -> dict[str, Path]:
 def make_loadable(job: Job, folder: Path) -> None:
     for name, path in copies(job).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, folder / name)
+        copy_plain(path, folder / name)
     listed = [shard for shard in job.shards if shard.file != GGUF_FILE]
     written = [stored for shard in listed for stored in list_file(folder / shard.file)]
     files = job.format.describe(job.plan, written)

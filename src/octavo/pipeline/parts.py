@@ -1,14 +1,16 @@
 """What a block came to, in no format yet, as the work folder holds it: one part from each rank that worked on it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydantic import BaseModel
 from torch import Tensor
 
+from octavo.errors import OctavoError
 from octavo.formats.base import Layer
 from octavo.models.store import Store, list_file
-from octavo.pipeline.workspace import Workspace
+from octavo.pipeline.workspace import Workspace, appears
 from octavo.pipeline.world import World
 from octavo.scheme import Scheme
 from octavo.weight import QuantizedWeight
@@ -51,7 +53,13 @@ def save(work: Workspace, index: int, part: Part, team: World) -> None:
 
 
 def open_part(work: Workspace, index: int) -> Store:
+    if not appears(lambda: _is_whole(_files(work, index, ".safetensors"))):
+        raise OctavoError(f"{work.root} lacks a part of block {index}. Delete that folder, and run again.")
     return {stored.name: stored for path in _files(work, index, ".safetensors") for stored in list_file(path)}
+
+
+def _is_whole(paths: list[Path]) -> bool:
+    return bool(paths) and paths[0].stem.endswith(f"of{len(paths)}")
 
 
 def drop(work: Workspace, index: int, suffix: str = "") -> None:
@@ -72,7 +80,7 @@ def weight(part: Store, layer: Layer) -> QuantizedWeight:
 def report(work: Workspace, index: int) -> Report | None:
     """None until every rank that worked on the block has saved its part, in this run or an earlier one."""
     paths = _files(work, index, ".json")
-    if not paths or not paths[0].stem.endswith(f"of{len(paths)}"):
+    if not _is_whole(paths):
         return None
     lead, *others = (Report.model_validate_json(path.read_bytes()) for path in paths)
     for other in others:
@@ -88,9 +96,10 @@ def saved_inputs(work: Workspace, index: int) -> list[Path]:
     return paths if before and before.outputs_saved and all(map(Path.exists, paths)) else []
 
 
-def remaining(work: Workspace, count: int) -> list[int]:
-    """The blocks that are not done. What a stopped run left of them is removed: this one may have other ranks."""
-    indices = [index for index in range(count) if not report(work, index)]
+def remaining(work: Workspace, count: int, unwritten: Collection[int]) -> list[int]:
+    """The blocks that are neither saved nor in a shard. Their remains are removed: this run may have other ranks."""
+    lost = {index for index in unwritten if not _is_whole(_files(work, index, ".safetensors"))}
+    indices = [index for index in range(count) if index in lost or not report(work, index)]
     for index in indices:
         drop(work, index)
     needed = saved_inputs(work, indices[0]) if indices else []

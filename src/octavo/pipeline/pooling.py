@@ -10,7 +10,6 @@ from octavo.methods.observe import Seen
 from octavo.models.families import Site
 from octavo.pipeline.world import World
 
-
 # What rounding a weight and moving it about costs, in multiplications, besides the solve's products.
 PER_WEIGHT = 1500
 
@@ -18,7 +17,11 @@ PER_WEIGHT = 1500
 def owners(layers: Mapping[str, Layer], sites: list[Site], team: World) -> dict[str, int]:
     """The rank that rounds each layer. A solve is N K² operations, and its readers share a factoring of K³ / 3."""
     sharing = {name: len(site.readers) for site in sites for name in site.readers}
-    costs = [n * k * (k + PER_WEIGHT) + k**3 / 3 / sharing.get(name, 1) for name, layer in layers.items() for n, k in [layer.shape]]
+    costs = [
+        n * k * (k + PER_WEIGHT) + k**3 / 3 / sharing.get(name, 1)
+        for name, layer in layers.items()
+        for n, k in [layer.shape]
+    ]
     return dict(zip(layers, team.owners(costs), strict=True))
 
 

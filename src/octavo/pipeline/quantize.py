@@ -165,7 +165,8 @@ def _take_stock(job: Job, work: Workspace) -> tuple[list[int], list[str], bool]:
     if unsettled:
         work.budget.unlink(missing_ok=True)
     count = len(job.model.blocks)
-    indices, unwritten = parts.remaining(work, count if job.staged else 0), shards.remaining(job, work)
+    unwritten = shards.remaining(job, work)
+    indices = parts.remaining(work, count, [at for shard in unwritten for at in shard.blocks]) if job.staged else []
     if done := count - (len(indices) if job.staged else sum(len(shard.blocks) for shard in unwritten)):
         log.info("Continuing from %s: %d of %d blocks are done.", work.root, done, count)
     work.require_space(needs.disk(job, work.world.size // blocks.team(job, work.world).size) - work.size())

@@ -15,8 +15,8 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -155,15 +155,20 @@ def workspace(out: Path, job: str, world: World = ALONE) -> Iterator[Workspace]:
         yield work
 
 
+def appears(is_there: Callable[[], bool]) -> bool:
+    deadline = time.monotonic() + SHARING_SECONDS
+    while not is_there() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return is_there()
+
+
 def _require_shared(work: Workspace) -> None:
     def mark() -> str:
         (work.root / (name := f"run-{secrets.token_hex(8)}")).touch()
         return name
 
-    path, deadline = work.root / work.world.by_lead(mark), time.monotonic() + SHARING_SECONDS
-    while not path.exists() and time.monotonic() < deadline:
-        time.sleep(0.2)
-    if not all(seen := work.world.gather(path.exists())):
+    path = work.root / work.world.by_lead(mark)
+    if not all(seen := work.world.gather(appears(path.exists))):
         raise OctavoError(
             f"Rank {seen.index(False)} does not see the folder that rank 0 writes to. Give every rank the same -o, on "
             "storage that all machines share."
@@ -197,8 +202,14 @@ def _held(work: Workspace, job: str) -> Iterator[None]:
         if work.model.exists() and (any(work.model.iterdir()) or any(work.root.glob("block-*.json"))):
             log.info("The work so far is kept in %s; the same command continues from it.", work.root)
         else:
-            shutil.rmtree(work.root, ignore_errors=True)  # Other ranks may still be writing.
+            # The marks go last, so that what a kill leaves is still known as ours.
+            with suppress(OSError):  # Other ranks may still be writing.
+                _empty(work.root, {_LOCK})
+                (work.root / _LOCK).unlink()
         lock.release()
+        # Only now, because a network file system keeps a stand-in for a deleted file that is open.
+        with suppress(OSError):
+            work.root.rmdir()
 
 
 def _begin(work: Workspace, job: str) -> None:

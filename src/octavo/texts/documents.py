@@ -10,7 +10,7 @@ from typing import Any, TextIO
 import yaml
 
 from octavo.errors import OctavoError, needs_extra, summary
-from octavo.files import MAX_JSON_BYTES, open_text
+from octavo.files import MAX_JSON_BYTES, open_text, parse_json, require_pulled
 from octavo.texts import records
 from octavo.texts.records import Document, Passage
 
@@ -36,6 +36,7 @@ def documents(path: Path, passage_length: int) -> Iterator[Document]:
     suffix = path.suffix.lower()
     if suffix in _OTHER_FORMATS:
         raise OctavoError(f"Octavo does not read {path}. Unpack it, or save it as text, JSON Lines, CSV or Parquet.")
+    require_pulled(path)
     if suffix == ".parquet":
         yield from read(_parquet(path))
         return
@@ -64,6 +65,7 @@ def lines(path: Path) -> Iterator[str]:
 
 
 def _decoded(path: Path, reader: Callable[[TextIO, Path], Iterator[Any]]) -> Iterator[Any]:
+    require_pulled(path)
     try:
         with open_text(path) as file:
             yield from reader(file, path)
@@ -100,8 +102,8 @@ def _json_lines(file: TextIO, path: Path) -> Records:
         where = f"Line {number} of {path}"
         if line.strip():
             try:
-                yield json.loads(line.strip()), where
-            except (ValueError, RecursionError) as error:
+                yield parse_json(line.strip(), where), where
+            except ValueError as error:
                 raise OctavoError(
                     f"{where} is not JSON ({summary(error)}). Put one JSON object on each line."
                 ) from None
@@ -114,8 +116,8 @@ def _json(file: TextIO, path: Path) -> Records:
             raise OctavoError(f"{path} is over the limit of {MAX_JSON_BYTES >> 20} MiB. Save it as JSON Lines.")
     else:
         try:
-            value = json.load(file)
-        except (json.JSONDecodeError, RecursionError) as error:
+            value = parse_json(file.read(), path)
+        except json.JSONDecodeError as error:
             file.seek(0)
             if not _is_record(next((line for line in file if line.strip()), "")):
                 raise OctavoError(f"{path} is not valid JSON ({summary(error)}). Repair it.") from None
