@@ -6,10 +6,9 @@ Contenders take turns, and each call reads the next of several copies of its wei
 memory as they do in a model, not from the cache. Figures are medians.
 """
 
-import statistics
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import cycle
 
 import common
 import torch
@@ -39,6 +38,10 @@ def contenders(weight: torch.Tensor, kernel: str, copies: int) -> dict[str, tupl
     return found
 
 
+def _next(layers: Iterator[Callable], x: torch.Tensor) -> None:
+    next(layers)(x)
+
+
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--kernel", default=choice.chosen(), choices=choice.available())
@@ -55,15 +58,8 @@ def main() -> None:
     print("| Rows | Product | ms | Times the faster float32 | Times bfloat16 |\n|---|---|---|---|---|")
     for rows in args.rows:
         x = torch.randn(rows, args.k)
-        seconds: dict[str, list[float]] = {name: [] for name in products}
-        for _ in range(args.rounds):
-            for name, (dtype, calls) in products.items():
-                cast = x.to(dtype)
-                for call in calls:
-                    start = time.perf_counter()
-                    call(cast)
-                    seconds[name].append(time.perf_counter() - start)
-        median = {name: statistics.median(times) for name, times in seconds.items()}
+        calls = {name: partial(_next, cycle(layers), x.to(dtype)) for name, (dtype, layers) in products.items()}
+        median = common.medians(calls, args.rounds * args.copies)
         peers = min(median["float32"], median["float32, oneDNN"]), median["bfloat16"]
         for name, taken in median.items():
             ratios = " | ".join(f"{peer / taken:.2f}" for peer in peers)

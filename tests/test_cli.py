@@ -44,3 +44,10 @@ def test_a_usage_error_is_json_too():
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 2
     assert "--samples" in json.loads(result.stdout)["error"]
+
+
+def test_a_run_ends_without_a_word_from_the_libraries(original, out):
+    command = [sys.executable, "-m", "octavo", "quantize", original(), "-o", out, "--scheme", "fp8", "--json"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0 and json.loads(result.stdout)["ok"]
+    assert [line.partition(":")[0] for line in result.stderr.splitlines()] == ["Device"]

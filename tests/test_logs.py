@@ -89,6 +89,25 @@ def test_noise_is_told_from_risk(read):
     assert "is a risk" in finding(result, "kv-scales-missing")["message"]
 
 
+@pytest.mark.parametrize(
+    "prefix",
+    [
+        "Dec 25 10:00:00 box vllm[812]: ",
+        "2026-12-25T10:00:00+0000 box python3[812]: ",
+        "[pod/vllm-0/server] ",
+        "2026-12-25T10:00:00.1Z stderr F ",
+        "[2026-12-25 10:00:00] ",
+        " 0: ",
+        "[default0]:",
+    ],
+)
+def test_what_supervisors_put_before_each_line(tmp_path, prefix):
+    lines = ["Traceback (most recent call last):", '  File "a.py", line 5, in f', "    g()", "ValueError: no"]
+    (tmp_path / "log").write_text("".join(f"{prefix}{line}\n" for line in lines))
+    [finding] = octavo.check(log=tmp_path / "log")["findings"]
+    assert finding["message"] == "Root cause (line 4, at a.py:5, in f): ValueError: no."
+
+
 def test_what_is_no_log(read, tmp_path, monkeypatch):
     assert ids(read([]), "unknown") == ids(read(["Dear diary"]), "unknown") == ["not-a-log"]
     with pytest.raises(octavo.OctavoError, match="no log"):

@@ -16,6 +16,8 @@ import yaml
 
 from octavo.errors import OctavoError, summary
 
+PathLike = str | os.PathLike[str]
+
 MAX_JSON_BYTES = 64 << 20  # the shard index of a trillion-parameter mixture of experts is about 15 MiB
 MAX_JSON_DEPTH = 64  # real configs have about 6 levels, and tool calls in chats about 12
 MAX_FRONT_MATTER = 1 << 18  # characters
@@ -126,7 +128,7 @@ def write_json(path: Path, value: object) -> None:
 
 def write_together(folder: Path, files: dict[str, bytes]) -> None:
     """No file is replaced until all are written, so that a full disk leaves the earlier ones whole."""
-    drafts = {folder / f".{name}.draft": folder / name for name in files}
+    drafts = {_draft(folder, name): folder / name for name in files}
     try:
         for (draft, path), content in zip(drafts.items(), files.values(), strict=True):
             draft.unlink(missing_ok=True)
@@ -139,8 +141,19 @@ def write_together(folder: Path, files: dict[str, bytes]) -> None:
         for draft, path in drafts.items():
             draft.replace(path)
     finally:
-        for draft in drafts:
+        for draft in reversed(drafts):
             draft.unlink(missing_ok=True)
+
+
+def finish_together(folder: Path, before: str, last: str) -> None:
+    """After a kill in `write_together`: if the file `before` the `last` was replaced, then the last is whole too."""
+    if _draft(folder, last).exists() and not _draft(folder, before).exists():
+        _draft(folder, last).replace(folder / last)
+    _draft(folder, last).unlink(missing_ok=True)
+
+
+def _draft(folder: Path, name: str) -> Path:
+    return folder / f".{name}.draft"
 
 
 def public_name(source: str) -> str:

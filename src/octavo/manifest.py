@@ -1,9 +1,13 @@
 """`octavo.json`: how a checkpoint was made, what it holds and what was measured. Every release reads format 1."""
 
+from contextlib import suppress
+from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
+from octavo.errors import OctavoError, summary
+from octavo.files import read_json
 from octavo.measurements import Measurements, Text
 from octavo.recipe import FormatName, Kind, Recipe
 
@@ -111,3 +115,18 @@ class Manifest(BaseModel):
     versions: dict[str, str]
     measurements: Measurements = Measurements()
     card: str = ""  # as it was last drawn, which tells a user's edits from our own text
+
+
+def read(folder: Path) -> Manifest:
+    """The one reader, and so the place to migrate an earlier format."""
+    try:
+        return Manifest.model_validate(read_json(folder / MANIFEST))
+    except (OctavoError, ValidationError) as error:
+        raise OctavoError(f"{MANIFEST} is damaged, or from a later Octavo ({summary(error)}).") from None
+
+
+def find(folder: Path) -> Manifest | None:
+    """None if the folder has none that can be read."""
+    with suppress(OSError, OctavoError):
+        return read(folder)
+    return None

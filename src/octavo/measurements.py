@@ -109,9 +109,7 @@ class Side(BaseModel):
     throughput: Series | None = None  # new tokens a second; texts a second for an embedder or a reranker
     latency: Series | None = None  # seconds for one batch
     first_token: Series | None = None  # seconds
-    peak_bytes: int | None = (
-        None  # the largest resident set, or the most that a GPU held, while throughput was measured
-    )
+    peak_bytes: int | None = None  # while throughput was measured: the resident set, or a GPU's tensors
     device_weights_bytes: int | None = None  # as vLLM logs it
     failure: str | None = None
 

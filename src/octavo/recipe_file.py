@@ -74,9 +74,10 @@ def _parse(path: Path) -> list[tuple[Any, Any]]:
         # With no tags resolved, every scalar is text, and no object is built.
         loader = yaml.BaseLoader(text)
         root = loader.get_single_node()
-        if root is not None and not isinstance(root, yaml.MappingNode):
-            raise OctavoError(f"{path} is not a recipe. Write one `key: value` a line, such as `method: gptq`.")
-        return loader.construct_pairs(root, deep=True) if root else []
+        if not isinstance(root, yaml.MappingNode):
+            what = "empty" if root is None else "not a recipe"
+            raise OctavoError(f"{path} is {what}. Write one `key: value` a line, such as `method: gptq`.")
+        return loader.construct_pairs(root, deep=True)
     except UnicodeError:
         raise OctavoError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except yaml.YAMLError as error:

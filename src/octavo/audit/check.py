@@ -9,11 +9,10 @@ from octavo.deploy.capacity import Options
 from octavo.deploy.findings import Finding
 from octavo.deploy.plan import names, wants_fp8_cache
 from octavo.errors import OctavoError, explain
+from octavo.files import PathLike
 from octavo.models import declared
 from octavo.models.source import fetch, locate
 from octavo.recipe import Recipe
-
-PathLike = str | os.PathLike[str]
 
 
 def check(

@@ -5,13 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath
 
 from huggingface_hub import HfApi
-from pydantic import ValidationError
 
 from octavo.audit.tensors import from_error
 from octavo.deploy.findings import Finding
-from octavo.errors import OctavoError, some, summary
+from octavo.errors import OctavoError, some
 from octavo.files import read_json, sha256
-from octavo.manifest import MANIFEST, Manifest
+from octavo.manifest import MANIFEST, Manifest, read
 from octavo.models.source import Source, side_files
 from octavo.recipe import Kind
 
@@ -22,17 +21,17 @@ _COPY = "Copy it from the original."
 
 
 def examine(source: Source, kind: Kind) -> Iterator[Finding]:
-    listed, read = set(source.listed), {}
+    listed, parsed = set(source.listed), {}
     for name in (name for name in _OBJECTS if (source.folder / name).is_file()):
         try:
-            read[name] = read_json(source.folder / name)
+            parsed[name] = read_json(source.folder / name)
         except OctavoError as error:
             yield from_error("damaged-side-file", error, stops=True if name == "tokenizer.json" else None)
     if not listed & _VOCABULARIES:
         yield Finding(
             "no-tokenizer", "error", "There is no tokenizer.json, nor any other vocabulary.", _COPY, stops=True
         )
-    has_template = any("chat_template" in name for name in (*listed, *read.get("tokenizer_config.json", ())))
+    has_template = any("chat_template" in name for name in (*listed, *parsed.get("tokenizer_config.json", ())))
     if kind == "generator" and not has_template:
         message = "There is no chat template, so the model completes text but cannot chat."
         yield Finding("no-chat-template", "note", message, "If the original has one, copy it.")
@@ -42,14 +41,12 @@ def examine(source: Source, kind: Kind) -> Iterator[Finding]:
 
 
 def manifest(source: Source) -> tuple[Manifest | None, list[Finding]]:
-    path = source.folder / MANIFEST
-    if not path.is_file():
-        return None, []
     try:
-        return Manifest.model_validate(read_json(path)), []
-    except (OctavoError, ValidationError) as error:
-        message = f"{MANIFEST} is damaged, or from a later Octavo ({summary(error)})."
-        return None, [Finding("damaged-manifest", "error", message, "Copy it again, or upgrade Octavo.", stops=False)]
+        return read(source.folder) if (source.folder / MANIFEST).is_file() else None, []
+    except OctavoError as error:
+        return None, [
+            Finding("damaged-manifest", "error", str(error), "Copy it again, or upgrade Octavo.", stops=False)
+        ]
 
 
 def hashes(source: Source, record: Manifest) -> Iterator[Finding]:

@@ -192,9 +192,21 @@ app.command(context_settings={"ignore_unknown_options": True})(deploying.serve)
 def main() -> None:
     # A name or an answer that the terminal's encoding lacks must not end the run.
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
-    # Importing torch and transformers makes a million lasting objects, and scanning them again and again, as they
-    # are made and at exit, takes seconds.
+    # Importing torch and transformers makes a million lasting objects. Scanning them again and again as they are made
+    # takes seconds, and so does taking them apart. Registered first, this runs after the libraries' own handlers.
     gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
+    statuses: list[int] = []
+    atexit.register(_leave, statuses)
     cores.hold_to_quota()
-    app(prog_name="octavo")
+    try:
+        app(prog_name="octavo")
+    except SystemExit as ending:
+        statuses += [ending.code] if isinstance(ending.code, int) else []
+        raise
+
+
+def _leave(statuses: list[int]) -> None:
+    for status in statuses:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)

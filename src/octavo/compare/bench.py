@@ -8,9 +8,9 @@ import torch
 
 from octavo import devices
 from octavo.compare import builtin_speed, pairing, recording, vllm_speed
-from octavo.compare.pairing import PathLike
 from octavo.deploy import command, target
 from octavo.errors import OctavoError, explain, require_count
+from octavo.files import PathLike
 from octavo.measurements import Measure, Measurements, Speed, Workload
 from octavo.models import architecture
 from octavo.models.model import Model

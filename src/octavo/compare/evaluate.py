@@ -14,9 +14,9 @@ from transformers import PreTrainedTokenizerBase
 
 from octavo import devices, progress
 from octavo.compare import pairing, recording
-from octavo.compare.pairing import Checkpoint, Pairing, PathLike
+from octavo.compare.pairing import Checkpoint, Pairing
 from octavo.errors import OctavoError, explain, require_count
-from octavo.files import public_name
+from octavo.files import PathLike, public_name
 from octavo.kernels import choice
 from octavo.measure import quality, search, verify
 from octavo.measurements import Measurements, Quality, Retrieval, Tasks

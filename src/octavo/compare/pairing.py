@@ -1,16 +1,14 @@
 """Opening checkpoints and their original, and refusing those that do not belong together."""
 
-import os
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import torch
-from pydantic import ValidationError
 
+from octavo import manifest
 from octavo.errors import OctavoError
-from octavo.files import front_matter, read_json, sha256
+from octavo.files import PathLike, front_matter, sha256
 from octavo.manifest import MANIFEST, Manifest
 from octavo.models import kinds
 from octavo.models.declared import is_quantized
@@ -18,8 +16,6 @@ from octavo.models.model import Model, open_model, weight_paths
 from octavo.models.source import Source, fetch, locate
 from octavo.models.store import open_store
 from octavo.runtime.load import open_checkpoint
-
-PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -76,14 +72,11 @@ def open_all(original: Source, sources: list[Source], device: torch.device) -> P
         _require_same_shape(base, model)
     names = [Path(source.name).name for source in sources]
     labels = [name if names.count(name) == 1 else f"{name}-{place + 1}" for place, name in enumerate(names)]
-    listed = [Checkpoint(label, model, _manifest(model.source)) for label, model in zip(labels, models, strict=True)]
+    listed = [
+        Checkpoint(label, model, manifest.find(model.source.folder))
+        for label, model in zip(labels, models, strict=True)
+    ]
     return Pairing(replace(base, source=original, device=device), listed)
-
-
-def _manifest(source: Source) -> Manifest | None:
-    with suppress(OSError, OctavoError, ValidationError):
-        return Manifest.model_validate(read_json(source.folder / MANIFEST))
-    return None
 
 
 def _named(record: Manifest | None) -> tuple[str, str | None] | None:
@@ -92,7 +85,7 @@ def _named(record: Manifest | None) -> tuple[str, str | None] | None:
 
 
 def _recorded_original(sources: list[Source]) -> Source:
-    named = list(dict.fromkeys(filter(None, (_named(_manifest(source)) for source in sources))))
+    named = list(dict.fromkeys(filter(None, (_named(manifest.find(source.folder)) for source in sources))))
     if not named:
         told = front_matter(sources[0].folder / "README.md").get("base_model")
         hint = f" Its card says {str(told if isinstance(told, str) else told[0])[:100]!r}." if told else ""

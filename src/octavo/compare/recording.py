@@ -12,11 +12,12 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
+from octavo import manifest
 from octavo.card import page
 from octavo.card.merge import merge
-from octavo.compare.pairing import Checkpoint, Pairing, PathLike
+from octavo.compare.pairing import Checkpoint, Pairing
 from octavo.errors import OctavoError, summary
-from octavo.files import open_text, read_json, to_json, write_together
+from octavo.files import PathLike, finish_together, open_text, read_json, to_json, write_together
 from octavo.formats.base import Plan
 from octavo.formats.checkpoint import cache_scales, open_weights
 from octavo.manifest import MANIFEST, Manifest, Tensors
@@ -116,10 +117,10 @@ def save(where: Places, new: Measurements) -> None:
     record, usual = checkpoint.record, _schemes(checkpoint.model).most_common(1)[0][0]
     source_card = checkpoint.model.source.folder / page.SOURCE_CARD
     if where.card:
-        with _writing(where.card):
+        with _writing(where.card, MANIFEST):
             # Read again, because another command may have added to it; and as JSON, which keeps every key.
             stored = read_json(where.card / MANIFEST)
-            record = Manifest.model_validate(stored)
+            record = manifest.read(where.card)
             if any(record.files[name].sha256 != digest for name, digest in checkpoint.hashes.items()):
                 raise OctavoError("it has been made again meanwhile")
             files, record = _redrawn(where.card, record, new, usual, source_card)
@@ -128,25 +129,26 @@ def save(where: Places, new: Measurements) -> None:
     if where.report:
         if not record:
             record, source_card = _described(checkpoint, where.original), where.original.source.folder / page.CARD
-        with _writing(where.report):
+        with _writing(where.report, REPORT):
             earlier = _report(where.report)
             kept = earlier.measurements if earlier and earlier.weights == checkpoint.hashes else Measurements()
             so_far = {"measurements": kept | record.measurements, "card": earlier.card if earlier else ""}
             files, record = _redrawn(where.report, record.model_copy(update=so_far), new, usual, source_card)
             state: dict[str, Any] = {"checkpoint": checkpoint.model.source.name, "weights": checkpoint.hashes}
             report = Report(**state, measurements=record.measurements, card=record.card)
-            files |= {page.SOURCE_CARD: source_card.read_bytes()} if source_card.is_file() else {}
+            files = ({page.SOURCE_CARD: source_card.read_bytes()} if source_card.is_file() else {}) | files
             write_together(where.report, files | {REPORT: to_json(report.model_dump(mode="json"))})
 
 
 @contextmanager
-def _writing(folder: Path) -> Iterator[None]:
+def _writing(folder: Path, record: str) -> Iterator[None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         handle = os.open(folder, os.O_RDONLY)
         try:
             with suppress(OSError):  # Some network file systems have no locks.
                 fcntl.flock(handle, fcntl.LOCK_EX)
+            finish_together(folder, page.CARD, record)
             yield
         finally:
             os.close(handle)

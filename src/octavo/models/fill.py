@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from copy import copy, deepcopy
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -58,3 +59,14 @@ def embed(embedding: nn.Module, read: Callable[[Tensor], Tensor], ids: Tensor) -
     table = read(rows).to(ids.device).float()
     vars(small).update(_parameters={**embedding._parameters, "weight": table}, padding_idx=None)
     return type(embedding).forward(small, renumbered)
+
+
+def widen(embedding: nn.Module) -> None:
+    """Have an embedding give float32, while its table stays as it is stored."""
+    table = embedding.get_parameter("weight")
+    plain = type(embedding) is nn.Embedding and embedding.max_norm is None
+    embedding.forward = partial(_look_up, table) if plain else partial(embed, embedding, table.__getitem__)
+
+
+def _look_up(table: Tensor, ids: Tensor) -> Tensor:
+    return nn.functional.embedding(ids, table).float()

@@ -8,15 +8,14 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from pydantic import ValidationError
 
-from octavo import progress
+from octavo import manifest, progress
 from octavo.errors import OctavoError, VerdictError, explain, some
-from octavo.files import read_json, sha256
+from octavo.files import sha256
 from octavo.formats.base import Layer, Plan
 from octavo.formats.catalogue import FORMATS, require_fit
 from octavo.formats.checkpoint import cache_scales, open_weights
-from octavo.manifest import MANIFEST, Conversion, Manifest
+from octavo.manifest import Conversion, Manifest
 from octavo.measure.sameness import compare
 from octavo.models.families import fused_group
 from octavo.models.model import Model, weight_paths
@@ -132,9 +131,7 @@ def _run(job: Job, origin: str, work: Workspace, clock: Clock) -> Manifest:
 
 def _history(model: Model, same: bool) -> dict[str, Any]:
     """How Octavo made the checkpoint, if it did. Its figures hold only for the same numbers."""
-    try:
-        earlier = Manifest.model_validate(read_json(model.source.folder / MANIFEST))
-    except (OSError, ValidationError, OctavoError):
+    if not (earlier := manifest.find(model.source.folder)):
         return {}
     recorded = {model.source.folder / name: file.sha256 for name, file in earlier.files.items()}
     same = same and all(recorded.get(path) == sha256(path) for path in weight_paths(model))

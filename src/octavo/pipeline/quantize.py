@@ -2,30 +2,25 @@
 
 import os
 from collections import Counter
-from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from octavo import devices, progress, recipe_file
-from octavo.errors import OctavoError, VerdictError, explain
+from octavo.errors import OctavoError, explain
 from octavo.kernels import choice
 from octavo.launch import launched
-from octavo.manifest import Budget, Manifest, Verification
-from octavo.measure import errors, verify
-from octavo.models.model import open_model
+from octavo.manifest import Budget, Manifest
+from octavo.measure import verify
 from octavo.models.source import locate
-from octavo.models.store import open_store
-from octavo.pipeline import blocks, budget, forecast, needs, output, parts, shards
+from octavo.pipeline import blocks, budget, forecast, gate, needs, output, parts, shards
 from octavo.pipeline.job import Job, download, identity, prepare
 from octavo.pipeline.joining import joined
 from octavo.pipeline.workspace import Workspace, check_output, workspace
 from octavo.pipeline.world import World
 from octavo.progress import Clock, Step, log
 from octavo.recipe import Recipe
-from octavo.runtime.load import open_checkpoint
 from octavo.texts import sources
 
 
@@ -149,7 +144,7 @@ def _run(job: Job, work: Workspace, clock: Clock, hardware: str) -> Manifest | N
         verification = None
         if job.trial:
             with clock("verify"):
-                verification = _verify(job, job.trial, work.model, step)
+                verification = gate.require_sound(job, job.trial, work.model, step)
         step("Writing the card", 0)
         reports = [found for index in range(len(job.model.blocks)) if (found := parts.report(work, index))]
         facts = output.history(job, reports, settled) | {"verification": verification, "device": hardware}
@@ -177,37 +172,3 @@ def _budget(job: Job, work: Workspace, step: Step) -> str:
     if not work.budget.exists():
         work.note(work.budget, budget.settle(job, work, needs.room(job), step))
     return work.budget.read_text(encoding="utf-8")
-
-
-def _verify(job: Job, trial: verify.Trial, folder: Path, step: Step) -> Verification:
-    try:
-        source, kind = locate(folder), job.model.kind
-        floats = job.recipe.format == "mobilint"
-        device = job.model.device
-        written = open_model(source, open_store(folder), kind) if floats else open_checkpoint(source, kind, device)
-        written = replace(written, device=device)
-        result = verify.verify_checkpoint(job.original, written, trial, step)
-    except OctavoError as error:
-        raise VerdictError(f"Verification failed: the files do not reload. {error}") from None
-    found = verify.failure(result)
-    if found is None:
-        return result
-
-    step("Looking for the worst block", 0)
-    block = errors.worst_block(job.model, written, trial.samples.tokens)
-    worst, harm = block.name, "not finite" if block.error is None else f"off by {block.error:.1%}"
-    raise VerdictError(
-        f"Verification failed: {found}. The worst block is {worst}, whose output is {harm}. "
-        f"{_remedy(job.recipe, worst)}, or add --no-verify to finish the checkpoint as it is."
-    )
-
-
-def _remedy(recipe: Recipe, worst: str) -> str:
-    if recipe.max_kl:
-        return "The budget held on the text that the search stopped on, but not on this one. Choose another --max-kl"
-    if recipe.static:
-        budgeted = " or keep it for the layers that bear it with --max-kl" if recipe.kind == "generator" else ""
-        return f"One scale for all tokens suits few small models. Drop --static for the dynamic scheme{budgeted}"
-    options = [] if recipe.scheme == "w8a16" else ["--scheme w8a16"]
-    options += [] if recipe.kv_cache == "none" else ["--kv-cache none"]
-    return f"Try {' or '.join([*options, f'--ignore {worst}'])}"

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NoReturn, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import GenerationConfig, PreTrainedModel
 
 from octavo import devices
@@ -15,7 +15,7 @@ from octavo.errors import OctavoError, some
 from octavo.files import read_json, size_text
 from octavo.formats.checkpoint import cache_scales, open_weights
 from octavo.kernels import choice
-from octavo.models.fill import embed, fill
+from octavo.models.fill import fill, widen
 from octavo.models.model import Model, Substitute, linear_shape
 from octavo.models.source import Source, locate
 from octavo.models.views import Quantized
@@ -104,9 +104,7 @@ def assemble(model: Model) -> PreTrainedModel:
     embedding = whole.get_submodule(model.embedding)
     embedding.weight = read[tables[model.embedding]]
     if embedding.weight.dtype is not dtype:
-        plain = type(embedding) is nn.Embedding and embedding.max_norm is None
-        rows = embedding.weight.__getitem__
-        embedding.forward = partial(_look_up, embedding.weight) if plain else partial(embed, embedding, rows)
+        widen(embedding)
     if head:
         whole.set_submodule(
             head, StoredLinear(read[tables[head]], cast(nn.Parameter | None, whole.get_submodule(head).bias))
@@ -117,10 +115,6 @@ def assemble(model: Model) -> PreTrainedModel:
         whole.generation_config = GenerationConfig.from_dict(read_json(settings))
     whole.save_pretrained = _refuse_to_save  # type: ignore[method-assign]
     return whole
-
-
-def _look_up(table: Tensor, ids: Tensor) -> Tensor:
-    return nn.functional.embedding(ids, table).float()
 
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:

@@ -86,7 +86,7 @@ def _judgements(path: Path) -> dict[str, dict[str, float]]:
             continue
         whole = len(cells) > max(columns) if header else len(cells) in (3, 4)
         query, document, score = (cells[at] for at in columns) if whole else ("", "", "")
-        if re.fullmatch(r"[-+]?\d{1,9}(\.\d*)?([eE][-+]?\d\d?)?", score):
+        if query and document and re.fullmatch(r"[-+]?\d{1,9}(\.\d*)?([eE][-+]?\d\d?)?", score):
             started = True
             if float(score) > 0:
                 found.setdefault(query, {})[document] = float(score)

@@ -77,9 +77,10 @@ def document(record: Any, where: str) -> Document:
 
 
 def no_text(where: str, names: Iterable[object]) -> OctavoError:
-    found = some([repr(str(name)[:40]) for name in names], 5) or "nothing"
+    found = some([repr(str(name)[:40]) for name in names], 5)
+    found = f"no text, only {found}" if found else "no text"
     return OctavoError(
-        f'{where} has no text, only {found}. Name a field "text", "messages" or "query", and "document" beside a query.'
+        f'{where} has {found}. Name a field "text", "messages" or "query", and "document" beside a query.'
     )
 
 

@@ -1,0 +1,31 @@
+model: owner/name
+out: result
+device: cpu
+scheme: fp8
+method: autoround
+format: compressed-tensors
+dtype: float16
+group-size: 128
+static: true
+scales: mse
+steps: 50
+smooth: true
+rotate: r1r2
+kv-cache: fp8
+max-kl: 0.004
+kind: generator
+ignore: [model.layers.0, 're:.*\.down_proj']
+calib:
+  - owner/set#train:96
+  - built-in:32
+samples: 128
+seq-len: 2048
+seed: 7
+max-memory: 8GiB
+gpu: H100
+tp: 2
+vllm: 0.35.0
+verify: false
+overwrite: true
+dry-run: false
+json: true

@@ -1,0 +1,101 @@
+"""The manual's commands run, its flags exist and its links lead somewhere. Tiny models stand in for the Hub's."""
+
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import surface
+import test_search
+import tiny
+from test_kinds import classifier
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+# These need vLLM, a GPU or the Hub's data, or take minutes. Other tests run them where they can run.
+ELSEWHERE = re.compile(r"octavo serve|--engine vllm|--device cuda|--tasks|--recipe examples/")
+BRIEF = {"bench": "--input-len 8 --output-len 2 --num-prompts 2 --repeats 1", "run": "--max-tokens 4"}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def commands(page):
+    """Those in blocks of shell, and those that stand alone in a line of prose or a table."""
+    lines = [line for block in blocks(page, "(?:sh|console)") for line in block.replace("\\\n", "").splitlines()]
+    lines = [line.removeprefix("$ ") for line in lines] + re.findall(r"`(octavo \w+ [^`]+)`", page.read_text())
+    return [line[line.index("octavo ") :] for line in lines if re.match(r"(torchrun .* -m )?octavo \w", line)]
+
+
+@pages
+def test_every_flag_exists(page):
+    known = surface.describe()
+    for command in commands(page):
+        own = command.partition(" -- ")[0].partition(" #")[0]
+        assert set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", own)) <= known[" ".join(own.split()[:2])].keys(), command
+
+
+def test_every_flag_is_in_the_manual():
+    text = " ".join(page.read_text() for page in PAGES)
+    flags = {flag for options in surface.describe().values() for flag in options if flag.startswith("--")}
+    # A switch is described once, in one of its two forms.
+    assert not {flag for flag in flags if not re.search(f"--(no-)?{flag[2:].removeprefix('no-')}\\b", text)} - {"--out"}
+
+
+@pages
+def test_every_link_leads_somewhere(page):
+    for target, _, anchor in (
+        link.partition("#") for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text())
+    ):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+@pytest.fixture(scope="module")
+def desk(tmp_path_factory, original, quantized):
+    """A working folder with all that the pages take for granted."""
+    folder = tmp_path_factory.mktemp("desk")
+    tiny.add_merges(shutil.copytree(original(), folder / "MODEL"))
+    for name in tiny.SMOLLM, "Qwen/Qwen3-8B":
+        shutil.copytree(original(), folder / name)
+    shutil.copytree(original("bert"), folder / "sentence-transformers/all-MiniLM-L6-v2")
+    classifier(folder / "cross-encoder/ms-marco-MiniLM-L6-v2")
+    shutil.copy(original() / "config.json", folder / "Qwen3-8B.json")
+    for name, checkpoint in {
+        "smollm": quantized(),
+        "CHECKPOINT": quantized(),
+        "minilm-8bit": quantized("bert"),
+    }.items():
+        shutil.copytree(checkpoint, folder / name)
+    shutil.copytree(quantized(scheme="fp8"), folder / "smollm-fp8")
+    (folder / "notes").mkdir()
+    for name in "chats.jsonl", "my-text.jsonl", "articles.jsonl", "notes/a.jsonl":
+        (folder / name).write_text("".join(json.dumps({"text": f"Record {n} of {name}"}) + "\n" for n in range(8)))
+    test_search.write(folder / "scifact")
+    (folder / "vllm.log").write_text("INFO 12-25 10:00:00 [api_server.py:1] vLLM API server version 0.12.0\n")
+    (folder / "recipe.yaml").write_text(blocks(ROOT / "docs/recipes.md", "yaml")[0])
+    return folder
+
+
+@pages
+def test_the_commands_and_programs_run(page, desk, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(desk, tmp_path / "desk"))
+    lines = [line.removeprefix("$ ") for block in blocks(page, "(?:sh|console)") for line in block.splitlines()]
+    # A line with brackets is a summary of options, and what `plan` prints is for a real model.
+    for line in (one for one in lines if re.match(r"octavo [^[]+$", one) and not ELSEWHERE.search(one)):
+        words = shlex.split(line, comments=True)[1:]
+        if "Qwen3-8B" in words or (words[0] == "bench" and page.name != "README.md"):
+            continue
+        if "-o" in words:
+            shutil.rmtree(words[words.index("-o") + 1], ignore_errors=True)
+        result = cli(*words, *BRIEF.get(words[0], "").split())
+        assert result.exit_code == 0, (line, result.output)
+    shutil.rmtree("smollm-fp8")
+    for program in (block for block in blocks(page, "python") if "import octavo" in block):
+        exec(program, {})
