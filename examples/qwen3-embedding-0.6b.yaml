@@ -4,7 +4,7 @@ kind: embedder
 method: gptq
 rotate: r2
 seq-len: 2048
-# For Mobilint's compiler, add --format mobilint.
+# For Mobilint's compiler, add the line `format: mobilint`.
 # Each pair gives a query, in the model's own prompt, and a document.
 calib:
   - sentence-transformers/natural-questions:184

@@ -4,7 +4,7 @@ kind: reranker
 method: gptq
 rotate: r1r2
 seq-len: 2048
-# For Mobilint's compiler, add --format mobilint.
+# For Mobilint's compiler, add the line `format: mobilint`.
 # Each query and its document go into the model's yes-or-no prompt.
 calib:
   - sentence-transformers/natural-questions:256

@@ -53,7 +53,7 @@ def test_records_open_whole(path):
 
 def test_the_records_fill_every_section():
     records = [stored(path) for path in FORMAT_1.glob("*/octavo.json")]
-    assert all(any(one[key] for one in records) for key in records[0].keys() - {"files_left_out", "notes"})
+    assert all(any(one[key] for one in records) for key in records[0].keys() - {"files_left_out"})
     assert all(any(one["measurements"][key] for one in records) for key in records[0]["measurements"])
 
 

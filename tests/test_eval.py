@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from pathlib import Path
 
 import damage
 import numpy
@@ -11,7 +12,8 @@ import tiny
 import torch
 
 import octavo
-from octavo import OctavoError, Recipe
+from octavo import OctavoError, Recipe, manifest
+from octavo.compare import pairing
 from octavo.measure import batching, quality
 
 LINES = [
@@ -134,3 +136,18 @@ def test_the_original_must_be_the_right_one(own, quantized, original, source, tm
 def test_bad_flags(cli, quantized, flags, saying):
     ran = cli("eval", quantized(), *flags)
     assert ran.exit_code == 2 and saying in ran.stderr
+
+
+def test_mobilints_float_model_is_scored_but_not_timed(original, out):
+    record = octavo.quantize(original(), out, octavo.Recipe(format="mobilint", samples=4))
+    assert octavo.evaluate(out)["results"][0]["kl"] == pytest.approx(record["verification"]["kl"], rel=0.3)
+    assert "KL divergence, mean" in (out / "README.md").read_text()
+    with pytest.raises(octavo.OctavoError, match="Mobilint's tools"):
+        octavo.bench(out)
+
+
+def test_an_original_on_the_hub_is_remembered_from_a_measurement():
+    record = manifest.read(Path(__file__).parent / "released/format-1/converted").model_copy(update={"recipe": None})
+    assert pairing._named(record) is None
+    record.measurements.quality[0].base = f"owner/name@{'a' * 40}"
+    assert pairing._named(record) == ("owner/name", "a" * 40)

@@ -122,3 +122,10 @@ def test_other_lines_do_not_hide_the_cause(tmp_path_factory, noise, place):
     lines, path = crash(ROWS), tmp_path_factory.getbasetemp() / "noisy.log"
     path.write_text("\n".join([*lines[:place], *noise, *lines[place:]]), encoding="utf-8")
     assert ids(octavo.check(log=path))[0] == "torchao-int-mm"
+
+
+@pytest.mark.parametrize(("tokens", "explained"), [("72,896", True), ("274,242", False)])
+def test_a_hybrids_two_figures(tmp_path, tokens, explained):
+    lines = f"GPU KV cache size: {tokens} tokens", "Maximum concurrency for 262,144 tokens per request: 1.05x"
+    (tmp_path / "log").write_text("".join(f"INFO 12-25 10:00:00 [utils.py:1] {line}\n" for line in lines))
+    assert ("about 275,000 are usable" in str(octavo.check(log=tmp_path / "log")["findings"])) == explained

@@ -2,6 +2,7 @@ import json
 import shlex
 import subprocess
 import sys
+from functools import partial
 
 import configs
 import pytest
@@ -240,3 +241,16 @@ def test_the_command_prints_every_scheme_without_torch(tmp_path):
     assert not {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()} & {"torch", "transformers"}
     assert all(word in result.stdout for word in ("original*", "w8a8", "w8a16", "fp8", "estimate"))
     assert result.stdout.splitlines()[-1].startswith("vllm serve")
+
+
+def test_the_format_decides_whether_experts_start(original, tmp_path):
+    config = tiny.config(original("qwen3_moe")) | {"hidden_size": 2048, "moe_intermediate_size": 512}
+    (path := tmp_path / "moe.json").write_text(json.dumps(config))
+    plan = partial(octavo.plan, path, "3090", format="auto-round", compose=tmp_path / "compose.yaml", overwrite=True)
+    assert plan(vllm="0.20.1")["starts"] is False
+    assert (tmp_path / "compose.yaml").read_text().startswith("# THIS WILL NOT WORK AS IT IS.")
+    later = plan(vllm="0.23.0")
+    assert later["starts"] and later["quantize_command"].endswith("--vllm 0.23.0 --format auto-round")
+    assert "NOT WORK" not in (tmp_path / "compose.yaml").read_text()
+    with pytest.raises(octavo.OctavoError, match="Use --format compressed-tensors or torchao"):
+        plan(scheme="fp8")

@@ -46,6 +46,7 @@ def plan(
     gpu: Annotated[str, flag("NAME", GPU)],
     tp: Tp = 1,
     scheme: Annotated[str | None, flag("w8a8|w8a16|fp8", "Plan for this. Default: the model as it is.")] = None,
+    format: Annotated[str | None, flag("NAME", "And for this format. Default: the one that suits the GPU.")] = None,
     kv_cache: KvCache = None,
     max_model_len: Annotated[int | None, flag("N", "The context. Default: the model's, or the most that fits.")] = None,
     kv_memory: Annotated[str | None, flag("7.24GiB", "One device's cache, in place of the estimate.")] = None,
@@ -63,7 +64,9 @@ def plan(
             printing.print_json({"ok": result["fits"], **result})
         else:
             verdicts.print_plan(result)
-        if compose:
+        if compose and result["starts"] is False:
+            log.warning("Wrote %s, with the errors that you must deal with first.", compose)
+        elif compose:
             log.info("Wrote %s. Start it with: docker compose -f %s up", compose, shlex.quote(compose))
     raise typer.Exit(not result["fits"])
 

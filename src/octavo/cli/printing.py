@@ -138,6 +138,7 @@ def print_forecast(forecast: dict[str, Any]) -> None:
 def _method(recipe: dict[str, Any], texts: list[dict[str, Any]]) -> str:
     done = [f"rotated ({recipe['rotate']})"] * (recipe["rotate"] != "none") + ["smoothed"] * recipe["smooth"]
     done.append({"rtn": "rounded to nearest", "gptq": "GPTQ", "autoround": "AutoRound"}[recipe["method"]])
+    done += ["searched scales"] * (recipe["scales"] == "mse")
     samples, tokens = (sum(text[key] for text in texts) for key in ("samples", "tokens"))
     return ", ".join(done) + (f"; {tokens:,} tokens in {samples:,} samples" if texts else "")
 

@@ -81,8 +81,10 @@ def print_plan(result: dict[str, Any]) -> None:
     print(f"{result['model']} on {result['tp']} x {result['hardware']} with vLLM {result['vllm']}\n")
     for label, *cells in table:
         print(f"{label:<19}{''.join(cell.rjust(width) for cell in cells)}")
-    print(f"\n* The command is for this one. {result['suggested_scheme']} suits this hardware.")
+    chosen = "the original" if result["scheme"] == "original" else f"{result['scheme']} in {result['format']}"
+    print(f"\n* The commands are for {chosen}. The scheme that suits this hardware is {result['suggested_scheme']}.")
     if mark and result["kv_tokens"] is not None:
         print("~ Rests on an estimate of vLLM's overheads. --kv-memory takes the size that its log gives.")
     _print_findings(result["findings"])
-    print("", *filter(None, (result["quantize_command"], result["command"])), sep="\n")
+    caution = "# This will not start until the errors above are dealt with." if result["starts"] is False else None
+    print("", *filter(None, (result["quantize_command"], caution, result["command"])), sep="\n")

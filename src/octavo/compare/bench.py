@@ -60,6 +60,8 @@ def bench(
     try:
         pair = pairing.open_all(*pairing.locate_all([checkpoint], base), where)
         original, chosen = pair.original, pair.checkpoints[0]
+        if pairing.is_grid(chosen.model.source):
+            raise OctavoError("A mobilint model is float until its compiler has run. Time it with Mobilint's tools.")
         work = Workload(**counts | _lengths(original, input_len, output_len, bool(vllm)), repeats=repeats)
         [place] = recording.places(pair, report)
         flags = [*pair.base_flags(chosen), "--engine", engine, *recording.count_flags(**work.model_dump())]

@@ -1,5 +1,6 @@
 """Opening checkpoints and their original, and refusing those that do not belong together."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,8 @@ from octavo.models.declared import is_quantized
 from octavo.models.model import Model, open_model, weight_paths
 from octavo.models.source import Source, fetch, locate
 from octavo.models.store import open_store
+from octavo.progress import log
+from octavo.recipe import Kind
 from octavo.runtime.load import open_checkpoint
 
 
@@ -50,7 +53,8 @@ class Pairing:
 
     def base_flags(self, checkpoint: Checkpoint) -> list[str]:
         source = self.original.source
-        return [] if _named(checkpoint.record) == (source.name, source.revision) else ["--base", self.base]
+        made = checkpoint.record and checkpoint.record.recipe and _named(checkpoint.record)
+        return [] if made == (source.name, source.revision) else ["--base", self.base]
 
 
 def locate_all(checkpoints: list[PathLike], base: PathLike | None) -> tuple[Source, list[Source]]:
@@ -65,7 +69,7 @@ def locate_all(checkpoints: list[PathLike], base: PathLike | None) -> tuple[Sour
 
 
 def open_all(original: Source, sources: list[Source], device: torch.device) -> Pairing:
-    models = [open_checkpoint(source, kinds.detect(source) or kinds.detect(original), device) for source in sources]
+    models = [_open(source, kinds.detect(source) or kinds.detect(original), device) for source in sources]
     original = fetch(original)
     base = open_model(original, open_store(original.folder), models[0].kind)
     for model in models:
@@ -79,9 +83,27 @@ def open_all(original: Source, sources: list[Source], device: torch.device) -> P
     return Pairing(replace(base, source=original, device=device), listed)
 
 
+def is_grid(source: Source) -> bool:
+    """Mobilint's input is a float model whose weights lie on an 8-bit grid."""
+    record = manifest.find(source.folder)
+    return record is not None and record.format == "mobilint"
+
+
+def _open(source: Source, kind: Kind | None, device: torch.device) -> Model:
+    if not is_grid(source):
+        return open_checkpoint(source, kind, device)
+    log.info("%s is scored with its weights rounded. The compiler will round activations too.", source.name)
+    source = fetch(source)
+    return replace(open_model(source, open_store(source.folder), kind or "generator"), device=device)
+
+
 def _named(record: Manifest | None) -> tuple[str, str | None] | None:
-    # Without a recipe, the source on record is another tool's checkpoint.
-    return (record.source.name, record.source.revision) if record and record.recipe else None
+    # Without a recipe, the source on record is another tool's checkpoint, but a measurement may name the original.
+    if record and record.recipe:
+        return record.source.name, record.source.revision
+    measured = (one.base.partition("@") for _, listed in (record.measurements if record else ()) for one in listed)
+    on_hub = {(name, commit) for name, _, commit in measured if re.fullmatch("[0-9a-f]{40}", commit)}
+    return on_hub.pop() if len(on_hub) == 1 else None
 
 
 def _recorded_original(sources: list[Source]) -> Source:

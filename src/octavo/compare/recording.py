@@ -114,7 +114,7 @@ def count_flags(**given: int | None) -> list[str]:
 def save(where: Places, new: Measurements) -> None:
     """Add to what is on record, and redraw. A place that fails loses no figure, because the caller still has them."""
     checkpoint = where.checkpoint
-    record, usual = checkpoint.record, _schemes(checkpoint.model).most_common(1)[0][0]
+    record, usual = checkpoint.record, _usual(checkpoint.model)
     source_card = checkpoint.model.source.folder / page.SOURCE_CARD
     if where.card:
         with _writing(where.card, MANIFEST):
@@ -168,8 +168,9 @@ def _redrawn(
     return page.pictures(after.measurements) | {page.CARD: text.encode(errors="surrogateescape")}, after
 
 
-def _schemes(model: Model) -> Counter[Scheme]:
-    return Counter(stored.scheme for stored in model.store.values() if isinstance(stored, Quantized))
+def _usual(model: Model) -> Scheme:
+    schemes = Counter(stored.scheme for stored in model.store.values() if isinstance(stored, Quantized))
+    return schemes.most_common(1)[0][0] if schemes else Scheme("w8a16")  # mobilint's weights are floats
 
 
 def _described(checkpoint: Checkpoint, original: Model) -> Manifest:

@@ -1,12 +1,14 @@
 """A Docker Compose file for a planned command."""
 
 import os
+import textwrap
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from octavo.deploy.command import Flags, arguments
+from octavo.deploy.findings import Finding
 from octavo.deploy.target import Target
 from octavo.errors import OctavoError
 
@@ -25,7 +27,7 @@ _ASCEND_FILES = (
 _HEADER = "# The port is open to this machine only. vLLM has no password unless VLLM_API_KEY is set in your shell.\n"
 
 
-def render(model: list[str], local: bool, flags: Flags, target: Target) -> str:
+def render(model: list[str], local: bool, flags: Flags, target: Target, found: list[Finding]) -> str:
     """`model` is the model's name, and any `--revision`."""
     # Names without values: Compose takes those from the shell, so that no secret is in the file.
     service: dict[str, Any] = {"image": _image(target), "environment": ["VLLM_API_KEY"]}
@@ -45,7 +47,9 @@ def render(model: list[str], local: bool, flags: Flags, target: Target) -> str:
     elif target.hardware.platform == "cuda":
         cards = {"driver": "nvidia", "count": target.tp, "capabilities": ["gpu"]}
         service["deploy"] = {"resources": {"reservations": {"devices": [cards]}}}
-    return _HEADER + yaml.safe_dump({"services": {"vllm": service | {"volumes": volumes}}}, sort_keys=False)
+    errors = (f"THIS WILL NOT WORK AS IT IS. {one.message} {one.remedy}" for one in found if one.level == "error")
+    remarks = "".join(f"# {line}\n" for error in errors for line in textwrap.wrap(" ".join(error.split()), 118))
+    return remarks + _HEADER + yaml.safe_dump({"services": {"vllm": service | {"volumes": volumes}}}, sort_keys=False)
 
 
 def write(file: str | os.PathLike[str], text: str, overwrite: bool) -> None:

@@ -27,6 +27,7 @@ class Fit:
     length: int  # the planned context
     longest: int
     fits: bool
+    vision: bool  # the weights include a vision tower
 
     @property
     def concurrency(self) -> float | None:
@@ -42,12 +43,13 @@ def fit(subject: Subject, target: Target, options: Options, length: int | None, 
         enough = cache.block_bytes * (CPU_REQUESTS * cache.request_blocks(length or context) + 1) if cache else 0
         room = min(room // 2, enough + (1 << 20)) >> 20 << 20
     roomy = room > 0 and weights < target.hardware.memory
+    vision = bool(subject.shape.vision and options.vision)
     if not cache:
-        return Fit(weights, room, memory is None, None, 0, length or context, context * roomy, roomy)
+        return Fit(weights, room, memory is None, None, 0, length or context, context * roomy, roomy, vision)
     blocks = max(room // cache.block_bytes, 0) * roomy
     longest = cache.longest(blocks, max(context, length or 0))
     planned = length or (longest if longest >= min(SHORTEST, context) else context)
-    return Fit(weights, room, memory is None, cache, blocks, planned, longest, planned <= longest)
+    return Fit(weights, room, memory is None, cache, blocks, planned, longest, planned <= longest, vision)
 
 
 def figures(found: Fit, target: Target) -> dict[str, Any]:
@@ -83,9 +85,7 @@ def limits(found: Fit, subject: Subject, target: Target) -> Limits:
 
 def findings(found: Fit, subject: Subject, target: Target) -> list[Finding]:
     context, about = subject.shape.context, "By Octavo's estimate, " if found.estimated else ""
-    remedy = "Use more devices (--tp), a larger one, or --kv-cache fp8" + " or --language-model-only" * bool(
-        subject.shape.vision
-    )
+    remedy = "Use more devices (--tp), a larger one, or --kv-cache fp8" + " or --language-model-only" * found.vision
     if found.weights >= target.hardware.memory:
         sizes = f"{found.weights / GIB:.1f} GiB on each device, which has {target.hardware.memory / GIB:.1f}"
         remedy = "Use more devices (--tp), or a larger one."

@@ -39,6 +39,7 @@ _FIGURES = {
     "kv_memory_gib": r"Available KV cache memory: ([\d.]+) GiB",
     "kv_tokens": r"KV cache size: ([\d,]+) tokens",
     "max_concurrency": r"Maximum concurrency for [\d,]+ tokens per request: ([\d.]+)x",
+    "request": r"Maximum concurrency for ([\d,]+) tokens per request",
 }
 _ANY = re.compile("|".join(f"(?:{one.pattern.replace('(?i)', '')})" for one in SIGNATURES), re.IGNORECASE)
 
@@ -81,7 +82,8 @@ def _read(path: Path) -> dict[str, Any]:
     if not found and not is_vllm:
         message = "This has no line of vLLM's, and no traceback."
         found = [Finding("not-a-log", "unknown", message, "Save both of vLLM's streams: vllm serve ... > FILE 2>&1")]
-    numbers = {key: value if key == "vllm" else _number(value) for key, value in figures.items()}
+    numbers: dict[str, Any] = {key: value if key == "vllm" else _number(value) for key, value in figures.items()}
+    found += _two_figures(numbers.get("kv_tokens"), numbers.get("max_concurrency"), numbers.pop("request", None))
     return {"ok": findings.passed(found), "findings": findings.listed(found), "logged": numbers}
 
 
@@ -182,6 +184,17 @@ def _remarks(first: dict[Signature | str, tuple[int, str]], counts: Counter[Sign
     if rest := strangers[MAX_UNKNOWN:]:
         found.append(Finding("other-warning", "unknown", f"{len(rest)} more warnings are not shown."))
     return strangers[:MAX_UNKNOWN] + found
+
+
+def _two_figures(tokens: float | None, concurrency: float | None, request: float | None) -> list[Finding]:
+    if not (tokens and concurrency and request) or concurrency * request < 1.1 * tokens:
+        return []
+    message = (
+        f"It logs {tokens:,} tokens of cache, and yet {concurrency}x at {request:,} tokens a request. Up to 0.20.0, "
+        f"vLLM counts too few for a model with several kinds of layer: about {round(concurrency * request, -3):,.0f} "
+        "are usable."
+    )
+    return [Finding("two-figures", "note", message, "Go by the concurrency.", "octavo plan MODEL --gpu NAME")]
 
 
 def _number(text: str) -> float | None:

@@ -26,6 +26,11 @@ from octavo.scheme import Scheme
 
 SCHEMES = Scheme("w8a8"), Scheme("w8a16"), Scheme("fp8")
 MAX_MTP = 16
+_SERVED = {
+    **dict.fromkeys(("compressed-tensors", "torchao"), ("w8a8", "w8a16", "fp8")),
+    **dict.fromkeys(("auto-round", "gptq"), ("w8a16",)),
+    "ascend": ("w8a8", "w8a16"),
+}
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,7 @@ def plan(
     *,
     tp: int = 1,
     scheme: str | None = None,
+    format: str | None = None,
     kv_cache: str | None = None,
     max_model_len: int | None = None,
     kv_memory: str | int | None = None,
@@ -53,8 +59,9 @@ def plan(
 ) -> dict[str, Any]:
     """Plan `model`, a folder, Hub id or config.json, on `tp` devices named `gpu`. No weight is read.
 
-    The figures at the top level are for the model as it is or, with `scheme`, as `quantize` would make it. `schemes`
-    has them for the original and each scheme. Raises `OctavoError` for bad input; a model that does not fit is none.
+    The figures at the top level are for the model as it is or, with `scheme` or `format`, as `quantize` would make it.
+    `schemes` has them for the original and each scheme.
+    Raises `OctavoError` for bad input; a model that does not fit is none.
     """
     target = resolve(gpu, tp, vllm)
     try:
@@ -65,6 +72,9 @@ def plan(
         _refuse(given, request)
         columns = _columns(given, target)
         label = Recipe(scheme=scheme).scheme if scheme else "original" if given.format == FLOAT else _label(given)
+        if format is not None:
+            label, made = _in_format(given, target, scheme, format)
+            columns[label] = made
         chosen = columns[label]
         if chosen is not given:
             name, options = [chosen.name], replace(options, fp8_cache=wants_fp8_cache(kv_cache, None))
@@ -74,7 +84,7 @@ def plan(
         found, notes, flags = outcome(source, chosen, request)
         if compose is not None:
             local = chosen is not given or not source.revision
-            composing.write(compose, composing.render(name, local, flags, target), overwrite)
+            composing.write(compose, composing.render(name, local, flags, target, notes), overwrite)
     except OSError as error:
         raise explain(error) from None
 
@@ -93,7 +103,7 @@ def plan(
         "findings": findings.listed(notes),
         "quantize_command": None
         if chosen is given
-        else _quantize_command(chosen, label, target, table[label]["starts"]),
+        else _quantize_command(chosen, label, target, table[label]["starts"], vllm),
         "command": shlex.join(command.arguments(name, flags)),
     }
 
@@ -166,6 +176,15 @@ def _columns(given: Subject, target: Target) -> dict[str, Subject]:
     return columns | {_label(given): given}
 
 
+def _in_format(given: Subject, target: Target, scheme: str | None, format: str) -> tuple[str, Subject]:
+    recipe = Recipe(format=format, **({"scheme": scheme} if scheme else {}))
+    if recipe.scheme not in _SERVED.get(recipe.format, ()):
+        able = [name for name, schemes in _SERVED.items() if recipe.scheme in schemes]
+        raise OctavoError(f"vLLM serves no {recipe.scheme} in {recipe.format}. Use --format {' or '.join(able)}.")
+    name, dtype = f"{Path(given.name).resolve().name}-{recipe.scheme}", advice.dtype(target.hardware, given.shape)
+    return recipe.scheme, subject.planned(given, name, Scheme(recipe.scheme), recipe.format, dtype)
+
+
 def _column(one: Subject, request: Request, chosen: Subject) -> dict[str, Any]:
     """A measured cache is the chosen column's. The others have that, less whatever more their weights take."""
     target, options, memory = request.target, request.options, request.memory
@@ -215,10 +234,12 @@ def _container(wanted: bool, chosen: Subject, target: Target) -> list[Finding]:
     return [Finding("image-plugin", "warning", message, "Build an image from it that installs Octavo.")]
 
 
-def _quantize_command(chosen: Subject, scheme: str, target: Target, starts: bool | None) -> str:
+def _quantize_command(chosen: Subject, scheme: str, target: Target, starts: bool | None, vllm: str | None) -> str:
     words = shlex.join(["octavo", "quantize", chosen.original, "-o", chosen.name, "--scheme", scheme])
     dtype = advice.dtype(target.hardware, chosen.shape)
     # With --gpu, `quantize` would refuse what does not start.
     spelled = f"--format {chosen.format}" + f" --dtype {dtype}" * bool(dtype)
-    where = spelled if starts is False else f"--gpu {verdict.gpu_flags(target)}"
+    aimed = f"--gpu {verdict.gpu_flags(target)}" + f" --vllm {target.version}" * bool(vllm)
+    aimed += f" --format {chosen.format}" * (chosen.format != advice.format(target.hardware))
+    where = spelled if starts is False else aimed
     return f"{words} {where}" + " --kv-cache fp8" * chosen.cache_scales

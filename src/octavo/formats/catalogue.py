@@ -63,6 +63,8 @@ def _from_tensors(store: Store) -> Format | None:
 
 
 def _not_quantized(source: Source) -> OctavoError:
+    if mobilint.TABLE in source.listed:
+        return OctavoError(f"{source.name} is a float model for Mobilint's compiler. Load it with transformers.")
     return OctavoError(f"{source.name} is not quantized. Run `octavo quantize` on it first.")
 
 

@@ -59,8 +59,10 @@ def require_start(source: Source, recipe: Recipe, plan: Plan | None = None) -> l
     if errors:
         suited = f"--scheme {advice.scheme(target.hardware)} --format {advice.format(target.hardware)}"
         other = f"What suits it is {suited}. " * (suited != f"--scheme {recipe.scheme} --format {recipe.format}")
+        same = f"--scheme {recipe.scheme} --format {recipe.format}" + f" --dtype {recipe.dtype}" * bool(recipe.dtype)
         raise VerdictError(
-            f"The result would not start on {target}. {' '.join(errors)} {other}To quantize it anyway, drop --gpu."
+            f"The result would not start on {target}. {' '.join(errors)} {other}To quantize it anyway, drop --gpu, "
+            f"--tp and --vllm, and give {same}."
         )
     return [f"{one.message} {one.remedy}" for one in met if one.level != "note"]
 

@@ -24,7 +24,7 @@ from octavo.models.source import Source, fetch
 from octavo.models.store import Store, open_store
 from octavo.models.views import Changed, recast
 from octavo.pipeline import aim, layers
-from octavo.pipeline.resolve import resolve
+from octavo.pipeline.resolve import ENOUGH_TOKENS, resolve
 from octavo.pipeline.sharding import Shard, block_contents, plan_shards
 from octavo.recipe import AIMS, Recipe, needs_data, scheme_of
 from octavo.scheme import Scheme
@@ -131,6 +131,10 @@ def _with_texts(job: Job, verified: bool) -> Job:
     if needs_data(recipe):
         calibration = tokens.calibration(recipe, verify.encoder(model, tokenizer, recipe.seq_len))
         job.notes.extend(_text_notes(calibration.sources, min(recipe.seq_len, context)) if recipe.calib else [])
+        if recipe.calib and recipe.method != "rtn" and calibration.count < ENOUGH_TOKENS:
+            job.notes.append(
+                f"{calibration.count:,} tokens are too little for --method {recipe.method}. Give {ENOUGH_TOKENS:,}."
+            )
     if recipe.max_kl:
         ranking = tokens.scoring(tokenizer, min(context, RANKING_LENGTH), documents.CALIBRATION, RANKING_SAMPLES)
         budget = ranking, tokens.scoring(tokenizer, context, documents.BUDGET)

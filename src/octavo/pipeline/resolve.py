@@ -11,6 +11,8 @@ from octavo.models.cache import attention_layers
 from octavo.models.model import Model, is_tied
 from octavo.recipe import STEPS, Recipe, needs_data
 
+ENOUGH_TOKENS = 16_000  # for GPTQ and AutoRound
+
 
 def resolve(model: Model, recipe: Recipe) -> tuple[Recipe, list[str]]:
     _refuse(model, recipe)
@@ -38,7 +40,7 @@ def resolve(model: Model, recipe: Recipe) -> tuple[Recipe, list[str]]:
     if recipe.method != "rtn" and not recipe.calib:
         notes.append(
             f"The built-in text is too little for --method {recipe.method}. Give --calib text like yours, with "
-            "16,000 tokens or more."
+            f"{ENOUGH_TOKENS:,} tokens or more."
         )
     return recipe, notes
 
