@@ -72,7 +72,7 @@ def test_a_reranker_is_timed_in_texts(cli, tmp_path, out):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5", "granitemoe"])
 def test_the_timed_loop_generates_what_transformers_does(original, family):
-    model = timing._load(str(original(family)), "generator", "float32")
+    model = timing._load(str(original(family)), "generator", "float32", torch.device("cpu"))
     prompts = ids = timing._prompts(model, 2, 9)
     expected, state = model.generate(prompts, max_new_tokens=5, do_sample=False, eos_token_id=None), {}
     for place in range(9, 14):

@@ -187,7 +187,7 @@ def test_forgiving_names(spellings, sm, gib):
         ({}, {"scheme": "int4"}, "w8a8"),
         ({}, {"max_model_len": 10**6}, "40960"),
         ({"hidden_size": None}, {}, "no hidden_size"),
-        ({"num_hidden_layers": 10**9}, {}, "up to 10,000"),
+        ({"num_hidden_layers": 10**9}, {}, "10,000"),
         ({"head_dim": "wide"}, {}, "whole number"),
     ],
 )
@@ -244,7 +244,12 @@ def test_the_command_prints_every_scheme_without_torch(tmp_path):
 
 
 def test_the_format_decides_whether_experts_start(original, tmp_path):
-    config = tiny.config(original("qwen3_moe")) | {"hidden_size": 2048, "moe_intermediate_size": 512}
+    config = tiny.config(original("qwen3_moe")) | {
+        "hidden_size": 2048,
+        "head_dim": 128,
+        "intermediate_size": 512,
+        "moe_intermediate_size": 512,
+    }
     (path := tmp_path / "moe.json").write_text(json.dumps(config))
     plan = partial(octavo.plan, path, "3090", format="auto-round", compose=tmp_path / "compose.yaml", overwrite=True)
     assert plan(vllm="0.20.1")["starts"] is False

@@ -74,7 +74,7 @@ def test_untying_is_announced_and_written(cli, original, source, out, stored):
 
     tiny.edit_tensors(source, restore)
     result = cli("quantize", source, "-o", out, "--rotate", "r1r2", "--method", "gptq", "--samples", 4)
-    assert result.stderr.startswith("R1 unties the head from the embedding, which adds 34.8 kB")
+    assert result.stderr.partition("\n")[2].startswith("R1 unties the head from the embedding, which adds 34.8 kB")
     assert tiny.config(out)["tie_word_embeddings"] is False
     judges.assert_agrees_with_transformers(out, original())
 

@@ -81,12 +81,12 @@ def test_counts_and_seeds(tmp_path):
         ("a.csv", b'id,text\n1,"open\n2,b', "not CSV"),
         ("a.csv", b"id,text\n1,a,b", "Line 2 .* more cells"),
         ("a.json", b'[{"text": "a"},', "not valid JSON"),
-        ("a.json", b"[" * 50_000, "not valid JSON"),
+        ("a.json", b"[" * 50_000, "nested more than"),
         ("a.parquet", b"PAR1", "not Parquet"),
         ("a.jsonl", b'"fine"\n{oops}', "Line 2 .* not JSON"),
         ("a.jsonl", b'{"label": 1}', "Line 1 .* no text"),
         ("a.jsonl", b'{"messages": [{"role": "user"}]}', "message without text"),
-        ("a.jsonl", b"[" * 50_000, "not JSON"),
+        ("a.jsonl", b"[" * 50_000, "nested more than"),
         ("a.jsonl", b"1" * 100_001, "over the limit"),
     ],
     ids=range(15),
@@ -175,7 +175,7 @@ def test_a_data_set_is_streamed_by_the_library(tmp_path, monkeypatch):
     with pytest.raises(OctavoError, match="its splits are train, test"):
         samples("owner/set#dev")
     monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(OctavoError, match=r"pip install '\.\[datasets\]'"):
+    with pytest.raises(OctavoError, match=r"pip install 'octavo\[datasets\]'"):
         samples("owner/set")
 
 

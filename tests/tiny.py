@@ -214,7 +214,7 @@ def pretrained(folder, auto=None, dtype=torch.float32):
     model, report = auto.from_pretrained(folder, dtype=dtype, output_loading_info=True)
     assert not any(report.values()), report
     # transformers 5.17 leaves the renamed tensors of a quantized checkpoint in their stored dtype.
-    for value in (one for one in model.parameters() if one.dtype is torch.bfloat16):
+    for value in (one for one in model.parameters() if one.dtype is torch.bfloat16 and dtype != "auto"):
         value.data = value.data.to(dtype)
     return model
 
