@@ -29,10 +29,10 @@ def measure(samples: int, length: int, blocks: int) -> common.Run:
 
 def main() -> None:
     common.parser(__doc__).parse_args()
-    print("| Ten times the | Samples, tokens, blocks | Seconds | Peak, GiB |\n|---|---|---|---|")
+    print("| Ten times the | Samples x tokens x blocks | Seconds | Peak, GiB |\n|---|---|---|---|")
     for name, sizes in RUNS.items():
         runs = [measure(*size) for size in sizes]
-        shown = [", ".join(f"{count:,}".replace(",", " ") for count in size) for size in sizes]
+        shown = [" x ".join(f"{count:,}" for count in size) for size in sizes]
         figures = shown, [f"{run.seconds:.0f}" for run in runs], [f"{run.peak_gib:.2f}" for run in runs]
         print(f"| {name} | {' | '.join(' to '.join(pair) for pair in figures)} |", flush=True)
 

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import tiny
+import torch
 from test_kinds import WEIGHT_ONLY, classifier
 from test_logs import ROWS, crash
 from test_serve import install  # noqa: F401

@@ -64,8 +64,7 @@ def tune(
         for name, weight in rounded.items():
             weights[name].copy_(weight.dequantize())
         with clock("score"):
-            losses = torch.stack([_loss(block, given, at) for at in range(len(given.lengths))])
-            return float(losses.double().sum()) / sum(given.lengths)
+            return float(sum(_loss(block, given, at).double() for at in range(len(given.lengths)))) / sum(given.lengths)
 
     before = loss(start)
     # FP8's error is relative, so clipping gains it nothing.

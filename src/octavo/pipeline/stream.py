@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from octavo.errors import SourceError
 from octavo.models.walk import Call
@@ -31,10 +31,11 @@ class Stream:
         return self.feed.call(self.index, torch.cat(samples) if len(samples) > 1 else samples[0])
 
     def run(self, block: nn.Module, name: str) -> None:
-        bounds = []
+        # Running figures: a small tensor kept for each sample would pin the heap's holes, and memory would grow.
+        bounds: list[Tensor] = []
         for numbers in self.feed.batches():
             output = self.call(*numbers)(block)
-            bounds += extremes(output)
+            bounds = extremes(torch.stack(bounds + extremes(output)))
             for number, sample in zip(numbers, output.split(1), strict=True):
                 self.outputs[number] = sample
         if not all_finite(bounds):
