@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.26)
+cmake_minimum_required(VERSION 3.18)
 project(octavo LANGUAGES CXX)
 
 include(csrc/kernels.cmake)
