@@ -63,6 +63,7 @@ class Recipe(BaseModel):
     kind: Kind | None = None  # None: as the model's files say
     ignore: tuple[str, ...] = ()
     calib: tuple[str, ...] = ()  # SOURCE or SOURCE:COUNT; none means the built-in text
+    calib_columns: tuple[str, ...] = ()  # the fields of a record to read; none means those with well-known names
     samples: Count = 128
     seq_len: Count = 1024
     seed: int = 0
@@ -117,6 +118,12 @@ class Recipe(BaseModel):
     def _one_or_many(cls, value: object) -> object:
         values = value if isinstance(value, list | tuple) else [value]
         return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in values]
+
+    @field_validator("calib_columns", mode="before")
+    @classmethod
+    def _comma_separated(cls, value: object) -> object:
+        """A list is taken as it is, which allows a name with a comma in it."""
+        return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

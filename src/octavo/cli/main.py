@@ -94,6 +94,9 @@ def quantize(
     calib: Annotated[
         list[str] | None, flag("SOURCE[:COUNT]", "A file, a folder or a Hub data set. Repeatable.", CALIBRATION)
     ] = None,
+    calib_columns: Annotated[
+        str | None, flag("A,B", "The fields to read. Default: those with well-known names.", CALIBRATION)
+    ] = None,
     samples: Annotated[int | None, flag("N", "Most samples. Default: 128.", CALIBRATION)] = None,
     seq_len: Annotated[int | None, flag("N", "Most tokens in a sample. Default: 1024.", CALIBRATION)] = None,
     seed: Annotated[int | None, flag("N", "For choosing samples, and for rotations.", CALIBRATION)] = None,

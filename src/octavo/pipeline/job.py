@@ -130,6 +130,7 @@ def _with_texts(job: Job, verified: bool) -> Job:
     calibration = budget = trial = None
     if needs_data(recipe):
         calibration = tokens.calibration(recipe, verify.encoder(model, tokenizer, recipe.seq_len))
+        job.notes.extend(calibration.notes)
         job.notes.extend(_text_notes(calibration.sources, min(recipe.seq_len, context)) if recipe.calib else [])
         if recipe.calib and recipe.method != "rtn" and calibration.count < ENOUGH_TOKENS:
             job.notes.append(

@@ -29,6 +29,7 @@ class Samples:
     tokens: list[list[int]]
     sources: list[Text]
     types: list[list[int]] | None = None  # which segment of a pair each token is in
+    notes: tuple[str, ...] = ()  # what the user should know of how the files were read, without local folders
 
     @property
     def count(self) -> int:
