@@ -14,6 +14,7 @@ _SPEEDS = {
 }
 _ANSWERS = {True: "yes", False: "no", None: "unknown"}
 _EVIDENCE = {"ran": "run", "read": "read, not run", "reported": "reported, not run"}
+_OUTCOMES = {"started": "No failure", "failed": "A failure", "not-started": "No sign of a start"}
 _LOGGED = {"vllm": "vLLM {}", "weights_gib": "weights {} GiB", "kv_memory_gib": "cache {} GiB"}
 _LOGGED |= {"kv_tokens": "{:,} tokens", "max_concurrency": "{}x"}
 
@@ -53,7 +54,10 @@ def print_check(result: dict[str, Any]) -> None:
 
 def print_log(file: str, result: dict[str, Any]) -> None:
     logged = ", ".join(_LOGGED[key].format(value) for key, value in result["logged"].items() if value is not None)
-    print_rows(f"{'No failure' if result['ok'] else 'A failure'} in {file}", {"Logged": logged} if logged else {})
+    headline = _OUTCOMES[result["outcome"]]
+    if result["ok"] and any(finding["id"] == "other-error" for finding in result["findings"]):
+        headline = "A start, but also errors,"
+    print_rows(f"{headline} in {file}", {"Logged": logged} if logged else {})
     _print_findings(result["findings"])
 
 

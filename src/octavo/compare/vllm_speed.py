@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from octavo import progress
-from octavo.deploy import capacity, command, hardware, logs, subject, target
+from octavo.deploy import capacity, command, findings, hardware, logs, signatures, subject, target
 from octavo.deploy.capacity import Options
 from octavo.deploy.hardware import GIB
 from octavo.deploy.target import Engine, Target
@@ -164,7 +164,7 @@ def _measure(engine: Engine, work: Workload, folder: Path, runner: _Runner, name
     words = [word for flag, value in asked.items() for word in (f"--{flag}", str(value))]
     started, kind = time.perf_counter(), "throughput" if name == "throughput" else "latency"
     status, peak = _call([engine.program, "bench", kind, *words, "--output-json", str(answer), *runner.flags], output)
-    read = logs.read(output)
+    read = _read_log(output)
     try:
         runs = _runs(read_json(answer), name, work)
     except (OSError, OctavoError, LookupError, TypeError, ValueError, ArithmeticError):
@@ -215,10 +215,16 @@ def _call(words: list[str], output: Path) -> tuple[int, int]:
     return process.wait(), peak
 
 
+def _read_log(output: Path) -> dict[str, Any]:
+    try:
+        return logs.read(output)
+    except OctavoError:  # vLLM may have printed nothing, and its result or its exit status still counts.
+        return {"outcome": "not-started", "findings": [], "logged": {}}
+
+
 def _explained(read: dict[str, Any], status: int) -> str:
-    if cause := next((one for one in read["findings"] if one["level"] == "error"), None):
-        return " ".join(
-            filter(None, (cause["message"], cause["remedy"], cause["command"] and f"Run: {cause['command']}"))
-        )
-    hint = " The system may have killed it for memory." * (status == -signal.SIGKILL)
-    return f"vLLM ended with status {status} and wrote no result, and its log shows no cause that Octavo knows.{hint}"
+    if read["outcome"] == "failed":
+        return findings.sentence(findings.Finding(**read["findings"][0]))
+    if crash := signatures.CRASHES.get(-status):
+        return f"vLLM was ended by {signal.Signals(-status).name}. {crash.meaning} {crash.remedy}"
+    return f"vLLM ended with status {status} and wrote no result, and its log shows no cause that Octavo knows."

@@ -1,5 +1,6 @@
 """Lines of vLLM's logs that Octavo knows. `CHECKPOINT` and `ORIGINAL` in a command are for the user to fill in."""
 
+import re
 from dataclasses import dataclass
 
 from octavo.deploy.findings import Level
@@ -13,6 +14,9 @@ class Signature:
     meaning: str
     remedy: str = ""
     command: str = ""
+
+    def matches(self, text: str) -> bool:
+        return bool(re.search(self.pattern, text))
 
 
 _CHECK = "octavo check CHECKPOINT"
@@ -63,11 +67,12 @@ SIGNATURES = (
               r"less than desired (GPU|CPU) memory utilization|less than requested memory for",
               "vLLM asks for more memory than is free.",
               "Stop what else uses it, or lower --gpu-memory-utilization or --kv-cache-memory-bytes."),
-    Signature("out-of-memory", "error", r"(CUDA|NPU) out of memory|OutOfMemoryError|^Killed$",
+    Signature("out-of-memory", "error", r"CUDA out of memory|NPU out of memory|OutOfMemoryError",
               "Memory ran out.", "Lower --max-num-seqs or --max-model-len, or use more devices.", _PLAN),
     Signature("too-long", "error", r"greater than the derived max_model_len",
               "--max-model-len is beyond the model's context.", "Drop the flag."),
-    Signature("tensor-parallel", "error", r"must be divisible by tensor parallel size|\d is not divisible by \d",
+    Signature("tensor-parallel", "error",
+              r"must be divisible by tensor parallel size| is not divisible by \d",
               "The model cannot be split over this many devices.", "Use a size that the plan lists.", _PLAN),
     Signature("architecture", "error", r"are not supported for now|Transformers does not recognize this architecture",
               "This vLLM does not have the model's architecture.", "Use a later release.", "pip install -U vllm"),
@@ -83,8 +88,8 @@ SIGNATURES = (
     Signature("310p-patch", "error", r"task not supported",
               "On the 310P, the stock runtime gives w8a16 weights a layout that their product does not take.",
               "Use a patched runtime, or w8a8.", "octavo quantize ORIGINAL -o DIR --gpu 310P3"),
-    Signature("310p-graphs", "error", r"(?i)(error|code|ret)\D{0,24}507903\b", "The 310P failed to capture a graph.",
-              "Add --enforce-eager."),
+    Signature("310p-graphs", "error", r"(?i:error|code|ret)\D{0,24}507903\b",
+              "The 310P failed to capture a graph.", "Add --enforce-eager."),
     Signature("310p-matmul", "error", r"QuantBatchMatmulV3.{0,200}(L0C|(?i:fail|error))|L0C.{0,80}conflict",
               "The 310P's int8 product failed, as is reported for some shapes.",
               "Use a later vllm-ascend, or w8a16 in a patched runtime."),
@@ -125,8 +130,135 @@ SIGNATURES = (
               r"is not found in LD_PRELOAD|Failed to create oneDNN linear|Runner V2 requires Triton",
               "a plainer way is taken, which may be slower."),
     Signature("housekeeping", "note", r"The global random seed is set|doesn't allow to use `torch\.set_num_threads"
-              r"|must use the `spawn` multiprocessing|Reducing Torch parallelism|Found ulimit of|\[shutdown\]",
+              r"|must use the `spawn` multiprocessing|Reducing Torch parallelism|Found ulimit of|\[shutdown\]"
+              r"|NUMA binding: Using ",
               "it is about vLLM's own processes."),
+    Signature("torch-notice", "note", r"is an Enum subclass and is now natively supported",
+              "it is addressed to the developers of a library that vLLM imports."),
     Signature("eager", "note", r"Enforce eager set|Inductor compilation was disabled", "--enforce-eager was given."),
 )
+
+# The signals that end a process, by their numbers on Linux. Each pattern has the words of the shell, the kernel,
+# Python's faulthandler and the supervisors. A shell pads its word with spaces before the command.
+CRASHES = {
+    11: Signature("segmentation-fault", "error",
+                  r"Segmentation fault(?:$|:|  | \(core)|segmentation fault(?:  | \(core)|Segfault encountered"
+                  r"|segfault at |SIGSEGV(?: received|[:)]|$)",
+                  "Native code crashed, often because a library was built for another version of torch or CUDA.",
+                  "Install vLLM in a fresh environment. PYTHONFAULTHANDLER=1 shows where it crashes."),
+    4: Signature("illegal-instruction", "error",
+                 r"Illegal instruction(?:$|:|  | \(core)|illegal hardware instruction|trap invalid opcode"
+                 r"|SIGILL(?: received|[:)]|$)",
+                 "vLLM or torch was built for instructions that this CPU lacks, such as AVX-512.",
+                 "Use a build for this CPU, or build vLLM on this machine."),
+    7: Signature("bus-error", "error",
+                 r"Bus error(?:$|:|  | \(core)|bus error(?:  | \(core)|SIGBUS(?: received|[:)]|$)",
+                 "Shared memory ran out, or a weight file changed while it was mapped.",
+                 "In a container, add --ipc=host or a larger --shm-size."),
+    9: Signature("out-of-memory", "error",
+                 r"Killed(?<!\wKilled)(?:$|  |: 9)| killed  |Killed process \d|OOMKilled(?!\W+false)|oom[-_]kill(?!_)"
+                 r"|OOM killer\.|Out Of Memory|SIGKILL[:)]",
+                 "The process was killed, most often because the host or its container ran out of memory.",
+                 "Raise the memory limit, or lower --max-num-seqs or --max-model-len. On a CPU, lower "
+                 "--kv-cache-memory-bytes.", _PLAN),
+    6: Signature("aborted", "error",
+                 r"Aborted(?:$|  | \(core)|abort(?:  | \(core)|terminate called |Fatal Python error: |\(core dumped\)"
+                 r"|SIGABRT(?: received|[:)]|$)",
+                 "Native code gave up, and the lines around this one usually say why.",
+                 "Run again with --enforce-eager and PYTHONFAULTHANDLER=1 to see where."),
+}
+DEAD_WORKER = Signature(
+    "dead-worker", "error",
+    r"died unexpectedly|core exited unexpectedly|died, exit code|died with exit code|worker died|ActorDiedError",
+    "One of vLLM's processes ended without an error of its own, as when the system kills it for memory.",
+    "Look for an out-of-memory kill in dmesg or the container's status. In a container, also add --ipc=host.")
+TIME_LIMIT = Signature("time-limit", "error", r"DUE TO TIME LIMIT", "Slurm ended the job.", "Ask for a longer --time.")
+FAILED_EXIT = Signature(
+    "exit-status", "error", r"Failed with result '|CrashLoopBackOff|Back-off restarting failed|ChildFailedError",
+    "The process failed, but the cause is not in this log.",
+    "Give its whole output, with standard error. On Kubernetes, that is kubectl logs --previous.")
+CAUSE_MISSING = Signature(
+    "cause-missing", "error",
+    r"Engine core initialization failed|WorkerProc (?:initialization )?failed|Worker failed with error|EngineDeadError"
+    r"|Engine process failed to start|EngineCore (?:failed to start|encountered a fatal)|WorkerProc hit an exception"
+    r"|AsyncLLM output_handler failed|got fatal signal from worker|Engine background task failed",
+    "That only reports the failure of another process, and the cause is not in this log.",
+    "Give the whole log, with standard error. If that is all, the system may have killed it for memory.")
+EXIT_AFTER_WORK = Signature(
+    "exit-after-work", "note", DEAD_WORKER.pattern,
+    "some releases print it when a script exits, and this script had finished its prompts.")
 # fmt: on
+
+ECHO = re.compile(CAUSE_MISSING.pattern)
+# These usually follow from another error, or wrap one.
+VAGUE = re.compile(r"CancelledError|BrokenPipeError|EOFError|ExceptionGroup|SystemExit|RuntimeError: cancelled")
+
+LAUNCH = re.compile(r"server version \d|non-default args: |Initializing an? (?:V\d )?LLM engine")
+ENGINE_READY = re.compile(r"init engine \(profile|^Supported[ _]tasks: ")
+STATISTICS = re.compile(r"Avg prompt throughput: ")
+FINISHED = re.compile(r"Processed prompts: 100%|Avg latency: \d|Throughput: [\d.]+ requests/s")
+# An engine core also gets SIGTERM when its server crashes, so only its SIGINT shows a request.
+STOP_REQUEST = re.compile(
+    r"\^C|Shutting down FastAPI HTTP server|API server: shutdown triggered|trigger received signal=SIGINT"
+    r"|Gracefully [Ss]topping"
+)
+_SERVING = (
+    r"Application startup complete|Uvicorn running on |Processed prompts: +\d"
+    r'|"POST /\S* HTTP/[\d.]+" [24]|"GET /health HTTP/[\d.]+" 200'
+)
+PROGRESS = re.compile(
+    "|".join([_SERVING, *(form.pattern for form in (LAUNCH, ENGINE_READY, STATISTICS, FINISHED, STOP_REQUEST))])
+)
+
+# How torchrun, Slurm, Docker, Kubernetes, CI, systemd and vLLM report an exit status.
+_STATUS = re.compile(
+    r"(?:xit ?[Cc]ode|xited with (?:code|status)|xit status|xited \(|code=exited, status|proc\(s\): \{'\w+')"
+    r"[\s:=]{0,12}+(-?\d{1,3})\b|code=(?:killed|dumped), status=(\d\d?)/"
+)
+_STOP_SIGNALS = 2, 15  # Ctrl-C, and a supervisor's request to stop
+_STOPPED = re.compile(r"^KeyboardInterrupt|\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED AT \S+ \*\*\*")
+
+
+def _any_of(candidates: list[Signature]) -> re.Pattern[str]:
+    """Most lines match nothing, and one search shows that sooner than many."""
+    return re.compile("|".join(candidate.pattern for candidate in candidates))
+
+
+_CAUSES = [signature for signature in SIGNATURES if signature.level == "error"]
+_REMARKS = [signature for signature in SIGNATURES if signature.level != "error"]
+_ENDINGS = [*CRASHES.values(), TIME_LIMIT, DEAD_WORKER, FAILED_EXIT]
+_ANY_CAUSE, _ANY_REMARK, ANY_ENDING = _any_of(_CAUSES), _any_of(_REMARKS), _any_of(_ENDINGS)
+
+
+def cause(text: str) -> Signature | None:
+    """The known error that the text states."""
+    return next(known for known in _CAUSES if known.matches(text)) if _ANY_CAUSE.search(text) else None
+
+
+def remark(text: str) -> Signature | None:
+    """The known warning or note that the text states."""
+    return next(known for known in _REMARKS if known.matches(text)) if _ANY_REMARK.search(text) else None
+
+
+def ending(text: str) -> Signature | None:
+    """How a process ended, if the text reports that one ended badly."""
+    status = _exit_status(text)
+    if -status in CRASHES:
+        return CRASHES[-status]
+    if ANY_ENDING.search(text):
+        return next(known for known in _ENDINGS if known.matches(text))
+    return FAILED_EXIT if status and -status not in _STOP_SIGNALS else None
+
+
+def is_stopped(text: str) -> bool:
+    """Whether the text reports a process that ended because someone asked it to."""
+    return bool(_STOPPED.search(text)) or -_exit_status(text) in _STOP_SIGNALS
+
+
+def _exit_status(text: str) -> int:
+    """As `subprocess` gives it, which is minus the number of a signal. It is 0 if the text has none."""
+    if not (reported := _STATUS.search(text)):
+        return 0
+    status = int(reported[1]) if reported[1] else -int(reported[2])
+    # A shell adds 128 to the number of a signal.
+    return 128 - status if status > 128 else status
