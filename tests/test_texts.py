@@ -31,7 +31,8 @@ def write(path, records):
 
 def test_the_built_in_texts_share_no_phrase():
     def phrases(path):
-        texts = (d if isinstance(d, str) else " ".join(m["content"] for m in d) for d in documents.documents(path, 0))
+        read = documents.documents(path, 0)
+        texts = (d if isinstance(d, str) else " ".join(m["content"] for m in d.messages) for d in read)
         words = " ".join(texts).lower().split()
         return {tuple(words[at : at + 6]) for at in range(len(words) - 5)}
 

@@ -8,7 +8,8 @@ from itertools import islice
 from pathlib import Path
 
 from octavo.errors import OctavoError, some
-from octavo.texts import documents, records
+from octavo.texts import documents, records, tables
+from octavo.texts.reading import field_name
 
 _LAYOUT = "Give --retrieval a folder with corpus.jsonl, queries.jsonl and qrels/test.tsv."
 _IDS = "id", "doc_id", "docid", "corpus_id", "query_id", "qid"
@@ -57,7 +58,7 @@ def _find(root: Path, *names: str) -> Path:
 def _entries(path: Path) -> Iterator[tuple[str, str]]:
     """Each record's id and text. A title goes before the text, as in BEIR."""
     for record, where in documents.json_records(path):
-        fields = {records.field_name(name): value for name, value in record.items()} if isinstance(record, dict) else {}
+        fields = {field_name(name): value for name, value in record.items()} if isinstance(record, dict) else {}
         key = next((fields[name] for name in _IDS if isinstance(fields.get(name), str | int)), None)
         body = next((name for name in ("text", "contents", "query", "question") if name in fields), None)
         if key is None or body is None or not isinstance(fields[body], str | None):
@@ -92,7 +93,7 @@ def _judgements(path: Path) -> dict[str, dict[str, float]]:
                 found.setdefault(query, {})[document] = float(score)
         elif not started and (named := _columns(cells)):
             started, header, columns = True, cells, named
-        elif started or (whole and mark == "\t") or number > documents.MAX_TITLE_ROWS:
+        elif started or (whole and mark == "\t") or number > tables.MAX_TITLE_ROWS:
             raise OctavoError(
                 f"Line {number} of {path} is not a query's id, a document's id and a score. Repair it; a header's "
                 "names are query-id, corpus-id and score."

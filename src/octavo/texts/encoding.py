@@ -1,16 +1,13 @@
 """Turning documents into tokens, in the form that the model is given them in use."""
 
-import json
 import re
-from dataclasses import dataclass, field
-from datetime import date
-from typing import cast
+from dataclasses import dataclass, field, replace
 
-from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from octavo.errors import OctavoError, summary
-from octavo.texts.records import Document, Messages, Passage, Query
+from octavo.texts import templates
+from octavo.texts.chats import Chat, Messages
+from octavo.texts.records import Document, Passage, Query, TokenIds
 
 # Tokenizers give a token for every few characters, so this many for each token wanted is more than enough.
 CHARACTERS_PER_TOKEN = 16
@@ -18,13 +15,12 @@ CHARACTERS_PER_TOKEN = 16
 # The prompts that Qwen3's embedder and reranker were trained on. They are input formats, so they stay word for word.
 _TASK = "Given a web search query, retrieve relevant passages that answer the query"
 QWEN_QUERY = f"Instruct: {_TASK}\nQuery:"
+_TASK_IN_PREFIX = re.compile(r"(?<=^Instruct: ).*(?=\nQuery:)")
 _VERDICT_START = (
     "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
     'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
 )
 _VERDICT_END = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
-
-_TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 
 
 @dataclass(frozen=True)
@@ -32,6 +28,8 @@ class Encoded:
     ids: list[int]
     types: list[int] | None = None  # which segment of a pair each token is in
     cut: bool = False
+    as_text: tuple[str, ...] = ()  # the parts of a chat that the template has no form for
+    left_out: tuple[str, ...] = ()  # the parts of the document that the model's form has no place for
 
 
 @dataclass(frozen=True)
@@ -46,13 +44,25 @@ class Encoder:
         if isinstance(document, Passage):
             return self._windows(document.text)
         if isinstance(document, Query):
-            return self._query(document)
+            left_out = () if not document.task or self._states_task(document) else ("the instructions of queries",)
+            return [replace(item, left_out=left_out) for item in self._query(document)]
+        if isinstance(document, TokenIds):
+            return [self._cut(document.ids)]
         if isinstance(document, str):
             return [self._text(self.prefixes.get("document", "") + document)]
-        if not self.tokenizer.chat_template:
-            return [self._text("\n\n".join(f"{item['role'].title()}: {item['content']}" for item in document))]
-        ids = encode_chat(self.tokenizer, [{**item, "content": self._short(item["content"])} for item in document])
-        return [Encoded(ids[: self.length], cut=len(ids) > self.length)]
+        return [self._chat(document)]
+
+    def _chat(self, chat: Chat) -> Encoded:
+        messages = [message | {"content": self._short(message["content"])} for message in chat.messages]
+        rendered = templates.render(self.tokenizer, Chat(messages, chat.tools))
+        if self.tokenizer.chat_template:
+            encoded = self._cut(self.tokenizer.encode(rendered.text, add_special_tokens=False, verbose=False))
+        else:
+            encoded = self._text(rendered.text)
+        return replace(encoded, as_text=tuple(rendered.as_text), left_out=tuple(rendered.left_out))
+
+    def _cut(self, ids: list[int]) -> Encoded:
+        return Encoded(ids[: self.length], cut=len(ids) > self.length)
 
     def _short(self, text: str) -> str:
         return text[: self.length * CHARACTERS_PER_TOKEN]
@@ -74,10 +84,15 @@ class Encoder:
         step = self.length - len(first)
         return [Encoded(first + ids[start : start + step]) for start in range(len(first), len(ids), step)]
 
+    def _states_task(self, query: Query) -> bool:
+        if query.document and self.pairs != "apart":
+            return self.pairs == "verdict"
+        return bool(_TASK_IN_PREFIX.search(self.prefixes.get("query", "")))
+
     def _query(self, query: Query) -> list[Encoded]:
         prefix = self.prefixes.get("query", "")
         if query.task:
-            prefix = re.sub(r"(?<=^Instruct: ).*(?=\nQuery:)", lambda _: query.task, prefix)
+            prefix = _TASK_IN_PREFIX.sub(lambda _: query.task, prefix)
         if not query.document or self.pairs == "apart":
             return [self._text(prefix + query.text), *(self(query.document) if query.document else [])]
         if self.pairs == "segments":
@@ -98,17 +113,5 @@ class Encoder:
 def encode_chat(
     tokenizer: PreTrainedTokenizerBase, messages: Messages, add_generation_prompt: bool = False
 ) -> list[int]:
-    try:
-        template = tokenizer.get_chat_template()
-        if not add_generation_prompt:
-            # Some templates print today's date, which would change the samples from one day to the next.
-            template = _TODAY.sub(lambda call: json.dumps(date(2025, 1, 1).strftime(call[2])), template)
-        text = tokenizer.apply_chat_template(
-            messages, chat_template=template, tokenize=False, add_generation_prompt=add_generation_prompt
-        )
-    except (TemplateError, TypeError, ValueError) as error:
-        raise OctavoError(
-            f"The model's chat template refused a conversation ({summary(error)}). Use the roles that it expects, or "
-            "repair the template."
-        ) from None
-    return tokenizer.encode(cast(str, text), add_special_tokens=False, verbose=False)
+    text = templates.apply(tokenizer, Chat(messages), add_generation_prompt)
+    return tokenizer.encode(text, add_special_tokens=False, verbose=False)

@@ -29,7 +29,8 @@ def find(record: Manifest, scored: Samples, encoder: Encoder, local: bool) -> st
         with suppress(OctavoError, OSError):
             source = sources.parse(f"{text.source}:{text.asked}")
             if source.files and sources.fingerprint(text.source) == text.sha256:
-                for item in tokens.draw(source, record.recipe.seed, encoder)[0]:
+                columns = sources.columns_in(source, record.recipe.calib_columns)
+                for item in tokens.draw(source, record.recipe.seed, encoder, columns)[0]:
                     seen.update({*_runs(item.ids)})
     # A run that is in most samples belongs to a template.
     common = max(2, sum(text.samples for text in calibrated) // 2 + 1)

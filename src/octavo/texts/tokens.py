@@ -4,7 +4,7 @@ import hashlib
 import heapq
 import random
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,6 +17,7 @@ from octavo.recipe import Recipe
 from octavo.texts import sources
 from octavo.texts.documents import SCORING
 from octavo.texts.encoding import CHARACTERS_PER_TOKEN, Encoded, Encoder
+from octavo.texts.reading import AS_TEXT, COLUMNS_FLAGS, LEFT_OUT, NO_COLUMNS, Reading, listing, quoted
 from octavo.texts.sources import BUILT_IN, TextSource
 
 T = TypeVar("T")
@@ -37,13 +38,21 @@ class Samples:
 
 
 def calibration(recipe: Recipe, encoder: Encoder) -> Samples:
-    parts = [draw(source, recipe.seed, encoder) for source in sources.mix(recipe)]
-    return joined([item for encoded, _ in parts for item in encoded], [text for _, text in parts])
+    mixed, encoded, texts, notes = sources.mix(recipe), [], [], []
+    for source, columns in zip(mixed, sources.columns_of(mixed, recipe.calib_columns), strict=True):
+        drawn, text, reading = draw(source, recipe.seed, encoder, columns)
+        if not columns and source.has_records:
+            reading.note(NO_COLUMNS, map(quoted, recipe.calib_columns))
+        encoded += drawn
+        texts.append(text)
+        notes += reading.notes(source.label)
+    return replace(joined(encoded, texts), notes=tuple(dict.fromkeys(notes)))
 
 
 def scoring(tokenizer: PreTrainedTokenizerBase, context: int, path: Path = SCORING, count: int = 1000) -> Samples:
     """One of the built-in texts."""
-    encoded, text = draw(TextSource(BUILT_IN, (path,), count), 0, Encoder(tokenizer, min(SCORING_LENGTH, context)))
+    source = TextSource(BUILT_IN, (path,), count)
+    encoded, text, _ = draw(source, 0, Encoder(tokenizer, min(SCORING_LENGTH, context)))
     return joined(encoded, [text])
 
 
@@ -60,13 +69,26 @@ def batch_at(samples: Samples, start: int, most: int) -> tuple[list[int], Sample
     return places, Samples([samples.tokens[at] for at in places], [], types)
 
 
-def draw(source: TextSource, seed: int, encoder: Encoder) -> tuple[list[Encoded], Text]:
-    rng, digest = random.Random(seed), hashlib.sha256()
-    chosen = _choose(sources.read(source, encoder.length * CHARACTERS_PER_TOKEN, digest), source.count, rng)
+def draw(
+    source: TextSource, seed: int, encoder: Encoder, columns: tuple[str, ...] = ()
+) -> tuple[list[Encoded], Text, Reading]:
+    """The samples, their description, and the notes on what was not used."""
+    rng, digest, reading = random.Random(seed), hashlib.sha256(), Reading(columns, pairs=encoder.pairs != "joined")
+    chosen = _choose(sources.read(source, encoder.length * CHARACTERS_PER_TOKEN, digest, reading), source.count, rng)
     encoded = _choose((item for document in chosen for item in encoder(document) if item.ids), source.count, rng)
+    if not encoded and LEFT_OUT in reading.noted:
+        raise OctavoError(
+            f"{source.name} holds no text in the fields that were read, but has {listing(reading.noted[LEFT_OUT])}. "
+            f"Name the fields to read with {COLUMNS_FLAGS}."
+        )
     if not encoded:
         raise OctavoError(f"{source.name} holds no text. Give some, or drop the option to use the built-in text.")
-    return encoded, _describe(source, sha256(source.files[0]) if source.single else digest.hexdigest(), encoded)
+    # The user cannot change the built-in text, so notes on it would only be noise.
+    for item in encoded if source.name != BUILT_IN else ():
+        reading.note(LEFT_OUT, item.left_out)
+        reading.note(AS_TEXT, item.as_text)
+    fingerprint = sha256(source.files[0]) if source.single else digest.hexdigest()
+    return encoded, _describe(source, fingerprint, encoded), reading
 
 
 def _describe(source: TextSource, digest: str, encoded: list[Encoded]) -> Text:
