@@ -24,6 +24,9 @@ def evaluate(
     text: Annotated[
         list[str] | None, flag("SOURCE[:COUNT]", "Whatever --calib reads. Repeatable. Default: the built-in text.")
     ] = None,
+    text_columns: Annotated[
+        str | None, flag("A,B", "The fields of that text to read. Default: those with well-known names.")
+    ] = None,
     samples: Annotated[int | None, flag("N", "Most samples of that text. Default: 32.")] = None,
     seq_len: Annotated[int | None, flag("N", "Most tokens in a sample. Default: 512.")] = None,
     tasks: Annotated[list[str] | None, flag("NAMES", "lm-eval's tasks, or YAML files or folders of your own.")] = None,
@@ -39,6 +42,7 @@ def evaluate(
             checkpoints,
             base,
             text=text,
+            text_columns=text_columns,
             samples=samples,
             seq_len=seq_len,
             tasks=tasks,

@@ -52,6 +52,7 @@ def evaluate(
     base: PathLike | None = None,
     *,
     text: PathLike | Sequence[PathLike] | None = None,
+    text_columns: str | Sequence[str] | None = None,
     samples: int | None = None,
     seq_len: int | None = None,
     tasks: PathLike | Sequence[PathLike] | None = None,
@@ -78,12 +79,20 @@ def evaluate(
     try:
         texts = [entry for entry in _listed(text) if entry != sources.BUILT_IN]
         counts = [split_count(entry)[1] for entry in texts]
-        recipe = Recipe(calib=texts, samples=samples or SAMPLES + sum(filter(None, counts)), seq_len=seq_len or SEQ_LEN)
+        recipe = Recipe(
+            calib=texts,
+            calib_columns=text_columns or (),
+            samples=samples or SAMPLES + sum(filter(None, counts)),
+            seq_len=seq_len or SEQ_LEN,
+        )
+        if recipe.calib_columns and not texts:
+            raise OctavoError("--text-columns names the fields of your own text. Add --text SOURCE, or drop it.")
         sources.mix(recipe)
         collection = None if retrieval is None else beir.read(retrieval, limit)
         pair = pairing.open_all(*pairing.locate_all([*_paths(checkpoints)], base), chosen)
         setting = _setting(pair, recipe, samples, seq_len)
         flags = [word for entry in texts for word in ("--text", public_name(entry))]
+        flags += ["--text-columns", ",".join(recipe.calib_columns)] if recipe.calib_columns else []
         flags += recording.count_flags(samples=samples, seq_len=seq_len)
         stages: list[Stage] = [partial(_quality, setting, flags, bool(texts))]
         if collection:
@@ -119,6 +128,8 @@ def _setting(pair: Pairing, recipe: Recipe, samples: int | None, seq_len: int | 
     encoder, chosen = setting.encoder(), setting.trial.samples
     if recipe.calib:
         chosen = tokens.calibration(recipe, encoder)
+        for note in chosen.notes:
+            log.warning("%s", note)
     elif model.kind == "generator":
         chosen = tokens.scoring(tokenizer, encoder.length, count=samples or 1000)
     if model.kind == "reranker" and len(chosen.tokens) < 2:
