@@ -83,6 +83,7 @@ def test_already_quantized(refused, quantized, tmp_path):
         ({"hidden_size": "wide"}, ["cannot build"]),
         ({"intermediate_size": 128}, ["shape", "belong together"]),
         ({"num_hidden_layers": 4}, ["lacks model.layers.3"]),
+        ({"num_hidden_layers": 9999}, ["is 9,999, but its weights have no more than 3"]),
     ],
 )
 def test_configs(refused, source, changes, saying):
@@ -121,11 +122,11 @@ def test_non_finite_weights(refused, source, scheme, name, value):
     refused(source, "--scheme", scheme, saying=[name, "NaN or infinite"])
 
 
-def test_no_tokenizer(refused, cli, source, out):
+def test_no_tokenizer(refused, source):
     for path in source.glob("tokenizer*"):
         path.unlink()
     refused(source, saying=["tokenizer.json"])
-    assert cli("quantize", source, "-o", out, "--no-smooth", "--no-verify").exit_code == 0
+    refused(source, "--no-smooth", "--no-verify", saying=["has no tokenizer"])
 
 
 def test_too_little_disk(refused, source, monkeypatch):

@@ -42,7 +42,7 @@ def test_gpt2_runs_and_the_card_warns_off_transformers(original, quantized, sche
 
 
 def test_config_and_side_files_come_through(source, out):
-    tiny.edit_config(source, rope_theta=10000.0, private_key={"é": [1, None]})
+    tiny.edit_config(source, rope_theta=10000.0, private_key={"é": [1, None]}, auto_map={"AutoModel": "modeling.M"})
     side = {"LICENSE": b"terms\r\n\xff", "templates/tool.jinja": b"{{ x }}", "modeling.py": b"raise SystemExit"}
     left_out = [".env", "onnx/config.json", "onnx/model.onnx", "training_args.bin"]
     for name, data in {**side, **dict.fromkeys([*left_out, ".git/HEAD"], b""), "README.md": b"Theirs"}.items():

@@ -13,6 +13,8 @@ import octavo
 from octavo import manifest, recipe_file
 from octavo.card import page
 from octavo.compare import recording
+from octavo.models.fingerprint import fingerprint
+from octavo.models.source import locate
 from octavo.scheme import Scheme
 
 RELEASED = Path(__file__).with_name("released")
@@ -76,6 +78,11 @@ def test_a_checkpoint_loads_checks_and_converts(tmp_path, out):
     assert tiny.typical_error(actual, torch.tensor(expected["logits"])) < 0.01
     assert octavo.check(folder)["ok"] and octavo.check(folder)["hashed"]
     assert holds(octavo.convert(folder, out, "compressed-tensors")["recipe"], stored(folder / "octavo.json")["recipe"])
+
+
+def test_a_model_keeps_its_fingerprint():
+    """Otherwise every checkpoint's original would seem to have changed."""
+    assert fingerprint(locate(FORMAT_1 / "checkpoint")) == "e6cfcd26ac3112fab300736363010bb1"
 
 
 def test_the_keys_that_scripts_read(cli, quantized, tmp_path):

@@ -1,15 +1,10 @@
-"""Kills, a full disk and a cut download: nothing is lost, nothing unfinished looks finished, and a second run ends."""
+"""Kills and a full disk: nothing is lost, nothing unfinished looks finished, and a second run ends."""
 
-import hashlib
 import itertools
-import json
-import os
 import shutil
 import subprocess
 import sys
-import threading
 from functools import partial
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -47,17 +42,23 @@ def test_a_kill_at_any_point_of_replacing_an_output(source, quantized, tmp_path,
     def reset():
         shutil.rmtree(out.parent)
         shutil.copytree(quantized(scheme="fp8"), out)
+        (out / "notes").mkdir()
+        (out / "notes/mine.txt").write_text("Mine.")
 
     reset()
     for _ in kills(stride, out.parent, command, *arguments):
         work = Path(f"{out}.partial")
-        # Between two renames, the earlier output waits in the work folder.
-        kept = tiny.snapshot(out if out.exists() else work / "replaced")
-        assert kept == earlier or (shards(out) == expected and octavo.check(out)["ok"])
+        kept = tiny.snapshot(out)
+        assert kept.pop("notes/mine.txt") == b"Mine."
+        if "config.json" in kept:
+            assert kept == earlier or (shards(out) == expected and octavo.check(out)["ok"])
+        else:  # Part way through the renames, some of the earlier files wait in the work folder.
+            assert (kept | tiny.snapshot(work / "earlier")).items() >= earlier.items()
         assert tiny.snapshot(given) == untouched and not (work / "config.json").exists()
         [again] = ranks.run(1, *arguments, command=command)
         assert again.status == 0, again.stderr
         assert shards(out) == expected and list(out.parent.iterdir()) == [out] and octavo.check(out)["ok"]
+        assert tiny.snapshot(out).keys() == earlier.keys() | {"notes/mine.txt"}
         reset()
 
 
@@ -125,45 +126,3 @@ def test_a_disk_that_fills_at_any_point(source, tmp_path):
 def test_a_read_only_source(source, out):
     script = "import octavo, sys; octavo.quantize(*sys.argv[1:]); print(octavo.evaluate(sys.argv[2])['ok'])"
     assert "True" in in_own_mounts(f"mount --bind -o ro {source} {source}", sys.executable, "-c", script, source, out)
-
-
-class Hub(BaseHTTPRequestHandler):
-    """Serves `server.files` as any model. While `server.cutting`, the weights stop half way."""
-
-    def do_GET(self):
-        files, path, commit = self.server.files, self.path.partition("?")[0], "c" * 40
-        if path.startswith("/api/"):
-            tree = [{"type": "file", "path": name, "size": len(data), "oid": commit} for name, data in files.items()]
-            siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
-            data = json.dumps(tree if "/tree/" in path else {"id": "a/b", "sha": commit, "siblings": siblings}).encode()
-        else:
-            data = files[path.rpartition("/")[2]]
-        start = int(self.headers.get("Range", "bytes=0-")[6:].partition("-")[0])
-        self.send_response(206 if start else 200)
-        headers = {"Content-Length": len(data) - start, "X-Repo-Commit": commit, "ETag": hashlib.sha1(data).hexdigest()}
-        headers |= {"Content-Range": f"bytes {start}-{len(data) - 1}/{len(data)}"} if start else {}
-        for name, value in headers.items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        cut = self.server.cutting and path.endswith(".safetensors")
-        self.wfile.write(b"" if self.command == "HEAD" else data[start : len(data) // 2 if cut else None])
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
-
-
-def test_a_cut_download(original, quantized, tmp_path, out):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files, server.cutting = tiny.snapshot(original()), True
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
-        command = [sys.executable, "-m", "octavo", "quantize", "a/b", "-o", out, "--scheme", "fp8"]
-        run = partial(subprocess.run, command, env=os.environ | hub, capture_output=True, text=True, timeout=200)
-        cut = run()
-        server.cutting, left = False, list(tmp_path.glob("out*"))
-        again = run()
-        server.shutdown()
-    assert cut.returncode == 2 and "then run again" in cut.stderr and "Traceback" not in cut.stderr and not left
-    assert again.returncode == 0 and shards(out) == shards(quantized(scheme="fp8"))

@@ -16,7 +16,7 @@ from test_workspace import shards
 import octavo
 from octavo import OctavoError, Recipe, files
 from octavo.deploy import hardware, logs
-from octavo.models.source import weight_files
+from octavo.models.folder import weight_files
 from octavo.texts import beir, documents
 
 QUICK = Recipe(samples=6)
@@ -107,6 +107,7 @@ BEYOND = {
     "a deep config": (lambda at: [nested(at / "config.json", files.MAX_JSON_DEPTH).parent], "more than 64 deep"),
     "a bottomless config": (lambda at: [nested(at / "config.json", 10**6).parent], "more than 64 deep"),
     "endless layers": (lambda at: [tiny.edit_config(at, num_hidden_layers=10**9) or at], "limit of 10,000"),
+    "a huge tokenizer": (lambda at: [sparse(at / "tokenizer.json", 1 << 32).parent], "limit of 64 MiB"),
     "a huge header": (lambda at: [sparse(at / "model.safetensors", 1 << 32, bytes(3) + b"\x7f").parent], "too large"),
     "a huge recipe": (lambda at: [at, "--recipe", sparse(at / "recipe.yaml", 1 << 32)], "limit of 1 MiB"),
     "a deep record": (lambda at: [at, "--calib", nested(at / "text.jsonl", 100)], "more than 64 deep"),

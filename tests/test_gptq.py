@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from test_walk import opened
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import octavo
 from octavo import Recipe
@@ -93,6 +94,21 @@ def test_hessians_follow_smoothing(original, monkeypatch, kernel):
     rows = inputs[1] / inputs[0].norm(dim=1, keepdim=True)
     rows[0] *= observe.FIRST_TOKEN_LENGTH
     assert tiny.error(seen[sites[-1]].hessian, rows.T @ rows) < 0.02 < tiny.error(inputs[1], inputs[0])
+
+
+def test_factoring_indexes_no_matrix_by_two_tensors():
+    """A GPU expands such indices to the matrix's size, in int64, which the forecast does not count."""
+    index_counts = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function is torch.ops.aten.index.Tensor:
+                index_counts.append(sum(index is not None for index in args[1]))
+            return function(*args, **kwargs or {})
+
+    with Watch():
+        assert factor(torch.eye(8) + 0.1, 100)
+    assert max(index_counts, default=0) < 2
 
 
 def test_damping_rises_and_then_gives_up():

@@ -408,7 +408,8 @@ def test_what_is_no_log(cli, tmp_path, content):
     (tmp_path / "log").write_bytes(content)
     printed = cli("check", "--log", tmp_path / "log", "--json")
     result = json.loads(printed.stdout)
-    assert printed.exit_code == 2 and not result["ok"] and "is not a log" in result["error"]
+    assert printed.exit_code == 2 and not result["ok"] and result["outcome"] == "not-a-log"
+    assert [finding["id"] for finding in octavo.check(log=tmp_path / "log")["findings"]] == ["not-a-log"]
 
 
 def test_a_log_that_cannot_be_read(read, tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ import subprocess
 from functools import cache
 
 import pytest
+import snippets
 import tiny
 import torch
 from engine import ROOT, without_network
@@ -210,6 +211,17 @@ def test_auto_round_reads_ours(ours, name):
     folder, expected = ours(name)
     assert "transformers" in json.loads((folder / "octavo.json").read_text())["loaders"]
     assert tiny.typical_error(tiny.logits(octavo.load(folder)), expected) < 5e-3
+
+
+def test_the_cards_call_of_sentence_transformers(tmp_path):
+    source, requests = tiny.save(tmp_path / "source", "bert"), {}
+    tiny.add_pooling(source, word_embedding_dimension=64, pooling_mode_mean_tokens=True)
+    for format in "auto-round", "gptq":
+        octavo.quantize(source, tmp_path / format, Recipe(format=format), verify=False)
+        [call] = (piece for piece in snippets.inline(tmp_path / format) if piece.startswith("SentenceTransformer"))
+        requests[format] = {"tool": "snippet", "source": None, "call": call}
+    for folder, actual in map(ask(tmp_path, requests), requests):
+        assert tiny.typical_error(actual, tiny.logits(octavo.load(folder))) < 0.02
 
 
 def test_our_divergence_for_their_real_checkpoint_is_that_of_transformers(tmp_path):

@@ -78,7 +78,9 @@ def desk(tmp_path_factory, original, quantized):
     for name in "chats.jsonl", "my-text.jsonl", "articles.jsonl", "notes/a.jsonl":
         (folder / name).write_text("".join(json.dumps({"text": f"Record {n} of {name}"}) + "\n" for n in range(8)))
     test_search.write(folder / "scifact")
-    (folder / "vllm.log").write_text("INFO 12-25 10:00:00 [api_server.py:1] vLLM API server version 0.12.0\n")
+    (folder / "vllm.log").write_text(
+        "INFO 12-25 10:00:00 [api_server.py:1] vLLM API server version 0.12.0\nINFO: Application startup complete.\n"
+    )
     (folder / "recipe.yaml").write_text(blocks(ROOT / "docs/recipes.md", "yaml")[0])
     return folder
 

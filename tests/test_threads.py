@@ -126,10 +126,34 @@ print(os.wait()[1], torch.equal(layer(x), expected))
     ],
 )
 def test_reading_a_quota(tmp_path, own, files, expected):
-    for name, text in {"proc/self/cgroup": own, **{f"sys/fs/cgroup/{name}": files[name] for name in files}}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
+    write_control_groups(tmp_path, own, files)
     assert cores.quota(tmp_path) == expected
+
+
+def write_control_groups(root, own, files):
+    for name, text in {"proc/self/cgroup": own, **{f"sys/fs/cgroup/{name}": files[name] for name in files}}.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text + "\n")
+
+
+@pytest.mark.parametrize(
+    ("own", "files", "expected"),
+    [
+        ("0::/", {"memory.max": "5000"}, 5000),
+        ("0::/pods/a", {"pods/memory.max": "3000", "pods/a/memory.max": "max"}, 3000),
+        ("5:memory:/slurm/job", {"memory/slurm/job/memory.limit_in_bytes": "4096"}, 4096),
+        ("5:memory:/", {"memory/memory.limit_in_bytes": "9223372036854771712"}, None),
+    ],
+)
+def test_reading_a_memory_limit(tmp_path, own, files, expected):
+    write_control_groups(tmp_path, own, files)
+    assert cores.memory(tmp_path) == (expected or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+
+
+def test_the_forecast_heeds_a_memory_limit(cli, original, out, monkeypatch):
+    monkeypatch.setattr(cores, "memory", lambda: 10**8)
+    printed = cli("quantize", original(), "-o", out, "--dry-run", "--samples", 2).stdout
+    assert "MORE THAN the 100.0 MB" in printed and "a block does not fit" in printed
 
 
 @linux

@@ -85,7 +85,7 @@ def test_a_stopped_run_continues_to_the_same_bytes(cli, source, out, work, done,
     assert cli(*command).exit_code == 0
     # The files are saved in turn: the embedding's shard, each block's part, then each block's shard.
     assert done == list(range(save - 2, 3))
-    assert not work.exists() and not (out / "earlier").exists()
+    assert not work.exists() and (out / "earlier").read_text() == "kept"
     assert shards(out) == shards(tmp_path / "unbroken")
 
 

@@ -4,7 +4,7 @@ import pytest
 import tiny
 import torch
 from compressed_tensors.utils import match_name
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import octavo
 from octavo import Recipe
@@ -77,3 +77,13 @@ def test_the_draft_head_and_processor_files(tmp_path, out, stacked):
         assert any(match_name(name, entry) for entry in ignore)
     quantized = [name.removesuffix(".weight_scale") for name in written if name.endswith(".weight_scale")]
     assert not any(match_name(name, entry) for name in quantized for entry in ignore)
+
+
+def test_a_wrapper_that_takes_its_device_from_its_tower(tmp_path, out):
+    """SmolVLM moves its embeddings to the device of its first parameter, which the walker leaves empty."""
+    text = {"model_type": "llama", **tiny.COMMON, **tiny.GROUPED}
+    vision = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model("idefics3", text_config=text, vision_config=vision, pad_token_id=0)
+    source = tiny.save_model(tmp_path / "source", config, auto=AutoModelForImageTextToText)
+    assert octavo.quantize(source, out, octavo.Recipe(samples=4))["recipe"]["smooth"]
+    assert 0 < tiny.typical_error(tiny.logits(tiny.pretrained(out)), tiny.logits(tiny.pretrained(source))) < 0.1

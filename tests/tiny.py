@@ -199,6 +199,18 @@ def snapshot(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
+
+
+def weights(folder):
+    """The bytes of every file that a run computes."""
+    return {name: data for name, data in snapshot(folder).items() if name.endswith((".safetensors", ".gguf", ".npy"))}
+
+
 def token_ids(count=40, seed=0):
     return torch.randint(3, 259, (1, count), generator=torch.Generator().manual_seed(seed))
 
@@ -211,7 +223,11 @@ def pretrained(folder, auto=None, dtype=torch.float32):
             if isinstance(folder, Path)
             else AutoModelForCausalLM
         )
-    model, report = auto.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    options = {}
+    if isinstance(folder, Path) and (config(folder).get("quantization_config") or {}).get("dequantize"):
+        # Otherwise transformers would run an embedder as a float model, without rounding its activations.
+        options["quantization_config"] = transformers.CompressedTensorsConfig(dequantize=False)
+    model, report = auto.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
     assert not any(report.values()), report
     # transformers 5.17 leaves the renamed tensors of a quantized checkpoint in their stored dtype.
     for value in (one for one in model.parameters() if one.dtype is torch.bfloat16 and dtype != "auto"):

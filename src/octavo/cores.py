@@ -1,4 +1,4 @@
-"""A container's limit on processor time, which neither torch nor OpenMP sees."""
+"""A container's limits on processor time and memory, which neither torch nor the system's own figures show."""
 
 import math
 import os
@@ -7,20 +7,32 @@ from pathlib import Path
 
 
 def quota(root: Path = Path("/")) -> int | None:
-    """The tightest limit of this process's control groups and their parents, in cores, rounded up."""
+    """The tightest limit on processor time, in cores, rounded up."""
+    limits = _limits(root, "cpu", "cpu.max", ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
+    return min((math.ceil(limit[0] / limit[1]) for limit in limits if len(limit) == 2), default=None)
+
+
+def memory(root: Path = Path("/")) -> int:
+    """The bytes that this process may use: the machine's, or a container's limit if that is lower."""
+    limits = _limits(root, "memory", "memory.max", ["memory.limit_in_bytes"])
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *(limit[0] for limit in limits)])
+
+
+def _limits(root: Path, controller: str, v2_file: str, v1_files: list[str]) -> list[list[int]]:
+    """The numbers of each limit that is set on this process's control groups or on their parents."""
     groups, limits = [Path()], []
     with suppress(OSError, IndexError):
         lines = (root / "proc/self/cgroup").read_text(errors="replace").splitlines()
         named = [line.split(":", 2) for line in lines]
-        groups += [Path(parts[2].lstrip("/")) for parts in named if {"", "cpu"} & set(parts[1].split(","))]
+        groups += [Path(parts[2].lstrip("/")) for parts in named if {"", controller} & set(parts[1].split(","))]
     mount = root / "sys/fs/cgroup"
     for group in {part for own in groups for part in (own, *own.parents)}:
-        old = [mount / "cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
-        for files in [mount / group / "cpu.max"], old:
+        for files in [mount / group / v2_file], [mount / controller / group / name for name in v1_files]:
             with suppress(OSError, ValueError):  # No limit is "max", or -1.
-                allowed, period = (int(word) for file in files for word in file.read_text().split())
-                limits += [math.ceil(allowed / period)] if allowed > 0 and period > 0 else []
-    return min(limits, default=None)
+                numbers = [int(word) for file in files for word in file.read_text().split()]
+                if min(numbers) > 0:
+                    limits.append(numbers)
+    return limits
 
 
 def hold_to_quota() -> None:

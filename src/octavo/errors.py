@@ -6,6 +6,16 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_REMEDIES = {
+    errno.ENOSPC: "Free some disk space",
+    errno.EDQUOT: "Free some disk space within your quota",
+    errno.EROFS: "Choose a place that can be written to",
+    errno.EFBIG: "Raise the limit on a file's size, or use another file system",
+    errno.EMFILE: "Raise the limit on open files with `ulimit -n`",
+    errno.ENOMEM: "Free some memory",
+    errno.EIO: "Check the disk, or the connection to it",
+}
+
 
 class OctavoError(Exception):
     """Bad input (`exit_status` 2) or a result that failed a check (`exit_status` 1)."""
@@ -19,12 +29,22 @@ class VerdictError(OctavoError):
     exit_status = 1
 
 
+class InternalError(OctavoError):
+    """A fault in Octavo itself. Its status is EX_SOFTWARE of sysexits.h, so that no script takes it for a verdict."""
+
+    exit_status = 70
+
+
 class SourceError(OctavoError):
     """The model itself is unsound, so no work on it is worth keeping."""
 
 
 class UnreadableError(OctavoError):
     """The checkpoint may be sound, but is of a kind that Octavo does not read."""
+
+
+class MisplacedTensorError(OctavoError):
+    """A tensor does not fit the model that the config describes. vLLM stops on one, but not on a missing one."""
 
 
 class UnknownModelError(OctavoError):
@@ -54,10 +74,8 @@ def damaged(path: object, reason: str) -> OctavoError:
 
 def explain(error: OSError) -> OctavoError:
     cause = f"{error.strerror}: {error.filename}" if error.filename else summary(error)
-    full = error.errno in (errno.ENOSPC, errno.EDQUOT) or "space" in str(error)
-    return OctavoError(
-        f"{cause}. {'Free some disk space' if full else 'Check the path and its permissions'}, then run again."
-    )
+    remedy = _REMEDIES.get(error.errno or 0, "Check the path and its permissions")
+    return OctavoError(f"{cause}. {remedy}, then run again.")
 
 
 @contextmanager

@@ -31,6 +31,11 @@ _MARKS = {
 }
 
 
+def local_path(name: PathLike) -> Path:
+    """With `~` expanded as a shell does it, which leaves a name such as ~models as it is if there is no such user."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111  Path.expanduser raises RuntimeError for that name.
+
+
 def open_text(path: Path, errors: str = "strict") -> TextIO:
     """UTF-8, or what a byte-order mark says; any line ending reads as a newline."""
     file = path.open("rb")
@@ -90,9 +95,14 @@ def parse_json(text: str, where: object) -> Any:
     raise OctavoError(f"{where} is nested more than {MAX_JSON_DEPTH} deep. Check that it is the right file.")
 
 
-def _read_json(path: Path, shape: type) -> Any:
+def require_small(path: Path) -> None:
+    """For a JSON file, whoever is going to parse it."""
     if path.stat().st_size > MAX_JSON_BYTES:
         raise OctavoError(f"{path} is over the limit of {MAX_JSON_BYTES >> 20} MiB. Check that it is the right file.")
+
+
+def _read_json(path: Path, shape: type) -> Any:
+    require_small(path)
     require_pulled(path)
     try:
         with open_text(path) as file:
@@ -158,7 +168,7 @@ def _draft(folder: Path, name: str) -> Path:
 
 def public_name(source: str) -> str:
     """A data set's id whole, and a path, with any :COUNT after it, without its folders."""
-    paths = (Path(name).expanduser() for name in (source, source.rpartition(":")[0]) if name)
+    paths = (local_path(name) for name in (source, source.rpartition(":")[0]) if name)
     local = source.startswith(("/", "~", ".")) or any(map(os.path.lexists, paths))
     return Path(os.path.abspath(source)).name if local else source  # noqa: PTH100  Links keep their own names.
 

@@ -21,6 +21,7 @@ class Source(BaseModel):
     model_class: str  # the transformers class that it was read as
     family: str | None  # None: not one that Octavo describes, so only rounded
     weights_bytes: int
+    fingerprint: str | None = None  # of its config and weights. The first release recorded none.
 
 
 class Tensors(BaseModel):
@@ -77,6 +78,11 @@ class Budget(BaseModel):
     moved: dict[str, str]  # each fused group that moved, most harmful first, and its scheme or "float"
 
 
+class ConversionStep(BaseModel):
+    format: FormatName
+    dtype: str | None  # as it was asked for
+
+
 class Conversion(BaseModel):
     """What `convert` found when it read both checkpoints again. Every code and zero point was the same."""
 
@@ -89,6 +95,7 @@ class Conversion(BaseModel):
     largest_scale_change: float  # as a share of the scale
     largest_weight_change: float  # as a share of a layer's norm
     dequantized: list[str]  # layers that engines want in float, such as a head
+    steps: list[ConversionStep] = []  # every conversion since it was quantized, this one last
 
 
 class Manifest(BaseModel):
@@ -115,6 +122,13 @@ class Manifest(BaseModel):
     versions: dict[str, str]
     measurements: Measurements = Measurements()
     card: str = ""  # as it was last drawn, which tells a user's edits from our own text
+
+    @property
+    def conversion_steps(self) -> list[ConversionStep]:
+        if not self.conversion:
+            return []
+        # The first release recorded only where the last conversion ended.
+        return self.conversion.steps or [ConversionStep(format=self.format, dtype=None)]
 
 
 def read(folder: Path) -> Manifest:

@@ -1,5 +1,6 @@
 """What `eval` and `bench` record. Fields that start with `base` are the original's; an `error` is a standard error."""
 
+from itertools import pairwise
 from statistics import median
 from typing import Literal, Self, TypeVar
 
@@ -53,7 +54,8 @@ class Quality(Measurement):
     blocks: list[Block] = []
 
     def subject(self) -> object:
-        return [text.sha256 for text in self.texts]
+        columns = [value for flag, value in pairwise(self.flags) if flag == "--text-columns"]
+        return [text.sha256 for text in self.texts], columns
 
 
 class Score(BaseModel):

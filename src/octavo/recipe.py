@@ -153,6 +153,11 @@ def scheme_of(recipe: Recipe) -> Scheme:
     return Scheme(recipe.scheme, recipe.group_size, recipe.static)
 
 
+def dependent_keys(recipe: Recipe) -> set[str]:
+    """The keys whose default is chosen by the recipe's format or GPU."""
+    return {*_DEFAULTS.get(recipe.format, ()), *(("scheme", "format", "dtype") if recipe.gpu else ())}
+
+
 def needs_data(recipe: Recipe) -> bool:
     calibrated = recipe.smooth or recipe.method != "rtn" or recipe.static or recipe.kv_cache != "none"
     return calibrated or recipe.format == "mobilint"

@@ -9,7 +9,7 @@ import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from octavo.errors import OctavoError, summary
-from octavo.files import open_text, read_json
+from octavo.files import local_path, open_text, read_json
 from octavo.manifest import MANIFEST
 from octavo.recipe import Recipe, split_count, unknown_key
 
@@ -27,10 +27,10 @@ _NULLS = "", "~", "null", "Null", "NULL"
 
 def read(file: str | os.PathLike[str]) -> dict[str, Any]:
     """The settings in a recipe, or those that an `octavo.json` records. `Recipe` checks their values."""
-    path = Path(file).expanduser()
+    path = local_path(file)
     if not path.is_file():
         raise OctavoError(f"There is no recipe {os.fspath(file)!r}. Give --recipe a YAML file.")
-    pairs = (read_json(path).get("recipe") or {}).items() if path.name == MANIFEST else _parse(path)
+    pairs = _recorded(path) if path.name == MANIFEST else _parse(path)
     found: dict[str, Any] = {}
     for written, value in pairs:
         key = re.sub(r"[-\s]+", "_", str(written).strip().lstrip("-").lower())
@@ -56,13 +56,22 @@ def recipe_of(settings: dict[str, Any]) -> Recipe:
     return Recipe(**{key: value for key, value in settings.items() if key not in (*PLACES, *SWITCHES)})
 
 
+def _recorded(path: Path) -> list[tuple[Any, Any]]:
+    recipe = read_json(path).get("recipe")
+    if not isinstance(recipe, dict):
+        raise OctavoError(f"{path} records no recipe. Give the {MANIFEST} of a model that Octavo quantized, or YAML.")
+    # A null dtype was the source's. Left open, it would be chosen again for the format or the GPU.
+    return list((recipe | {"dtype": recipe.get("dtype") or "auto"}).items())
+
+
 def _parse(path: Path) -> list[tuple[Any, Any]]:
     if path.stat().st_size > MAX_BYTES:
         raise OctavoError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB. Check that it is the right file.")
     try:
         with open_text(path) as file:
             # Editors and web pages slip in tabs and no-break spaces, which YAML does not take for indentation.
-            text = re.sub(r"(?m)^[ \t\xa0]+|(?<=:)[\t\xa0]+|[ \t\xa0]+$", _spaces, file.read())
+            lines = (line.rstrip(" \t\xa0\n") for line in file)
+            text = re.sub(r"(?m)^[ \t\xa0]+|(?<=:)[\t\xa0]+", _spaces, "\n".join(lines) + "\n")
         depth = 0
         for event in yaml.parse(text, yaml.BaseLoader):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)

@@ -1,4 +1,4 @@
-"""Starts `octavo serve` and asks it with OpenAI's client. This file runs in vLLM's environment.
+"""Starts a server and asks it with OpenAI's client. This file runs in vLLM's environment.
 
 usage: client.py REQUESTS.json, a list of {"command", "answer", "log", and "messages" or "text"}.
 """
@@ -28,7 +28,8 @@ def run(request):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command, split = request["command"], request["command"].index("--")
+    command = request["command"]
+    split = command.index("--") if "--" in command else len(command)
     with Path(request["log"]).open("w") as log:
         server = subprocess.Popen([*command[:split], "--port", str(port), *command[split:]], stdout=log, stderr=log)
     try:
@@ -36,7 +37,7 @@ def run(request):
         while server.poll() is None:
             try:
                 return Path(request["answer"]).write_text(json.dumps(ask(client, request)))
-            except openai.APIConnectionError:
+            except (openai.APIConnectionError, openai.InternalServerError):  # llama.cpp answers 503 while it loads.
                 time.sleep(1)
     finally:
         server.terminate()

@@ -9,6 +9,7 @@ import sys
 import traceback
 from copy import deepcopy
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import transformers
@@ -57,6 +58,16 @@ def read(source, out):
     model, report = auto.from_pretrained(out, dtype=torch.float32, output_loading_info=True, **options)
     assert not report["missing_keys"] and not report["mismatched_keys"], report
     return model
+
+
+def snippet(source, out, call):
+    """A card's call of sentence-transformers. Its token embeddings stand in for logits."""
+    from sentence_transformers import SentenceTransformer
+
+    names = {"SentenceTransformer": SentenceTransformer, "AutoRoundConfig": AutoRoundConfig, "folder": out}
+    model = eval(call.replace('"DIR"', "folder"), names)
+    assert model.encode(["Bees make honey."]).any()
+    return lambda ids: SimpleNamespace(logits=model({"input_ids": ids, "attention_mask": ids > 0})["token_embeddings"])
 
 
 def old_torchao(source, out, config):

@@ -2,15 +2,17 @@
 
 import shlex
 from collections.abc import Iterator
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
 from octavo.deploy import shape as shapes
 from octavo.deploy.findings import Finding
 from octavo.errors import OctavoError
+from octavo.files import local_path
 from octavo.manifest import MANIFEST, Manifest
+from octavo.models.fingerprint import fingerprint
 from octavo.models.model import Model
-from octavo.models.source import Source
+from octavo.models.source import Source, locate
 from octavo.pipeline import aim
 from octavo.pipeline.resolve import resolve
 from octavo.recipe import AIMS, Recipe, needs_data, split_count
@@ -39,6 +41,8 @@ def examine(
     # A folder may have moved, so only its last name counts.
     if origin and PurePath(origin.partition("@")[0]).name != PurePath(record.source.name).name:
         yield differs(f"The recipe is for {origin}, but it was made from {record.source.name}.")
+    elif origin and record.source.fingerprint and _fingerprint(origin) not in (None, record.source.fingerprint):
+        yield differs(f"{origin} has changed since the checkpoint was made from it.")
     if not (needs_data(asked) or record.calibration):
         return
 
@@ -49,7 +53,7 @@ def examine(
         return
     for entry, text in zip(asked.calib, record.calibration, strict=False):
         name = split_count(entry)[0]
-        if name != sources.BUILT_IN and not Path(name).expanduser().exists():
+        if name != sources.BUILT_IN and not local_path(name).exists():
             message = f"{name} is not a file here, so only its name and count were compared."
             yield Finding("text-not-compared", "warning", message, "Put it beside the recipe to compare its hash.")
         elif name != sources.BUILT_IN and sources.fingerprint(entry) != text.sha256:
@@ -57,6 +61,14 @@ def examine(
     for text in (text for text in record.calibration if text.samples < text.asked and asked.calib):
         message = f"{PurePath(text.source).name} gave {text.samples} of the {text.asked} samples that were asked for."
         yield Finding("short-mix", "warning", message, "Add text, or ask for fewer.")
+
+
+def _fingerprint(model: str) -> str | None:
+    """None unless the model is a folder here that can be read."""
+    try:
+        return fingerprint(locate(local_path(model)))
+    except OctavoError:
+        return None
 
 
 def _resolved(source: Source, model: Model | None, recipe: Recipe) -> Recipe:

@@ -7,23 +7,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from octavo.deploy.findings import Finding
-from octavo.errors import OctavoError, UnknownModelError, UnreadableError, some
+from octavo.errors import MisplacedTensorError, OctavoError, UnknownModelError, UnreadableError, some
 from octavo.formats import catalogue, checkpoint
 from octavo.formats.base import Format
 from octavo.models import declared
 from octavo.models.cache import attention_layers
 from octavo.models.families import fused_group
-from octavo.models.model import Model, linear_shape, unused
-from octavo.models.source import GGUF_FILE, Source, weight_entry
+from octavo.models.folder import GGUF_FILE
+from octavo.models.model import CACHE_SCALES, SCALES, Model, linear_shape, strays
+from octavo.models.source import Source
 from octavo.models.store import Store, hub_store, open_store
 from octavo.models.views import Quantized
 from octavo.scheme import Scheme
 
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
-_SCALES = re.compile(r"\.(weight_scale|_weight_scale|scales|input_scale|deq_scale|[kv]_scale)$")
-_CACHE_SCALES = re.compile(r"\.(k|v|q|kv|prob)_(scale|zero_point)$|\.[kv]_cache\.scale$")
-# vLLM stops on a tensor that has no place. Without one that is missing, it may start and answer wrongly.
-_NO_PLACE = re.compile("has the shape|is quantized, but|declares no quantization|has no tensor such as")
 _AGAIN = "Quantize the original again."
 
 
@@ -56,7 +53,7 @@ def examine(source: Source, name: str) -> Opened:
     except UnreadableError:
         raise
     except OctavoError as error:
-        stops = True if _NO_PLACE.search(str(error)) else None
+        stops = True if isinstance(error, MisplacedTensorError) else None
         return Opened([*found, from_error("config-against-tensors", error, stops)])
     if not all(stored.readable for stored in raw.values()):
         message = "Only the headers were fetched, so the values of scales were not checked."
@@ -82,7 +79,7 @@ def schemes(model: Model) -> dict[str, Scheme | None]:
 
 
 def _has_headers(source: Source) -> bool:
-    entry = weight_entry(source.listed) or GGUF_FILE
+    entry = source.weights or GGUF_FILE
     return ".safetensors" in entry or (not entry.endswith(".json") and (source.folder / entry).exists())
 
 
@@ -90,7 +87,7 @@ def _scales(raw: Store) -> Iterator[Finding]:
     """AutoRound's scales may be negative."""
     zero, infinite = [], []
     for name, stored in raw.items():
-        if stored.readable and _SCALES.search(name):
+        if stored.readable and SCALES.search(name):
             values = stored.read().float()
             infinite += [name] * (not values.isfinite().all())
             zero += [name] * bool((values <= 0 if re.search(r"(input|[kv])_scale$", name) else values == 0).any())
@@ -107,7 +104,7 @@ def _bad_scales(zero: list[str], infinite: list[str]) -> Iterator[Finding]:
     for id, names, what in ("zero-scale", zero, "zero"), ("non-finite-scale", infinite, "not finite"):
         if names:
             message = f"There are scales that are {what} in {some(names)}. An engine would answer wrongly."
-            yield Finding(id, "error", message, _AGAIN, stops=False if not _CACHE_SCALES.search(names[0]) else None)
+            yield Finding(id, "error", message, _AGAIN, stops=False if not CACHE_SCALES.search(names[0]) else None)
 
 
 def _layers(model: Model, format: Format | None, name: str) -> Iterator[Finding]:
@@ -144,11 +141,7 @@ def _layers(model: Model, format: Format | None, name: str) -> Iterator[Finding]
 
 
 def _strays(model: Model) -> Iterator[Finding]:
-    keys = [key for key in unused(model) if not key.startswith("mtp.") and not _CACHE_SCALES.search(key)]
-    # An embedder's files often keep the head that it was trained with, which engines skip.
-    keys = [key for key in keys if model.kind == "generator" or not key.startswith(("lm_head.", "cls."))]
-    inside = tuple({found[0] for key in model.stored_as.values() if (found := re.match(r".*?\.\d+\.", key))})
-    fatal = [key for key in keys if key.startswith(inside) or _SCALES.search(key)]
+    fatal, keys = strays(model)
     if fatal:
         message = f"The model has no place for {some(fatal)}, and vLLM stops on a tensor that it cannot place."
         yield Finding("stray-tensors", "error", message, "Remove them from the files.", stops=True)
@@ -158,7 +151,7 @@ def _strays(model: Model) -> Iterator[Finding]:
 
 
 def _cache(model: Model) -> Iterator[Finding]:
-    present = {key for key in model.store if _CACHE_SCALES.search(key)}
+    present = {key for key in model.store if CACHE_SCALES.search(key)}
     if not declared.has_cache(model.source):
         if present:
             message = f"There are KV scales, such as {min(present)}, but the config declares no kv_cache_scheme."

@@ -11,7 +11,7 @@ from octavo.card import tables
 from octavo.files import front_matter, public_name, size_text
 from octavo.manifest import Manifest
 from octavo.measurements import Measurements
-from octavo.recipe import Recipe, scheme_of
+from octavo.recipe import Recipe, dependent_keys, scheme_of
 from octavo.scheme import Scheme
 
 CARD = "README.md"
@@ -51,7 +51,7 @@ def render(manifest: Manifest, usual: Scheme, source_card: Path) -> str:
         model=model,
         scheme=scheme,
         quantized=sum(fate != "float" for fate in manifest.layers.values()),
-        command=["octavo", "quantize", original, "-o", "DIR", *(_flags(recipe) if recipe else [])],
+        commands=_shell(*_commands(manifest, original)),
         base="" if recipe else " --base ORIGINAL",
         source_card=SOURCE_CARD if source_card.is_file() else None,
         error_plot=ERROR_PLOT,
@@ -70,19 +70,43 @@ def pictures(measured: Measurements) -> dict[str, bytes]:
     return found | ({SPEED_PLOT: plots.speed(measured.speed[-1])} if measured.speed else {})
 
 
+def _commands(manifest: Manifest, original: str) -> list[list[str]]:
+    """Those that make this checkpoint again from its original."""
+    if not manifest.recipe:
+        return []
+    steps = manifest.conversion_steps
+    folders = [*(f"STEP{number}" for number in range(1, len(steps) + 1)), "DIR"]
+    model = f"./{original}" if original.startswith("-") else original
+    commands = [["octavo", "quantize", model, "-o", folders[0], *_flags(manifest.recipe)]]
+    if not manifest.verification:
+        commands[0].append("--no-verify")  # It may have been finished in spite of a failure.
+    for step, origin, target in zip(steps, folders, folders[1:], strict=False):
+        dtype = ["--dtype", step.dtype] if step.dtype else []
+        commands.append(["octavo", "convert", origin, "-o", target, "--format", step.format, *dtype])
+    return commands
+
+
 def _flags(recipe: Recipe) -> list[str]:
+    """A flag is left out only if its value is the default whatever the other flags say."""
     flags = ["--scheme", recipe.scheme, "--smooth" if recipe.smooth else "--no-smooth"]
-    for key, value in recipe.model_dump(exclude_defaults=True, exclude={"scheme", "smooth", "max_memory"}).items():
-        for item in value if isinstance(value, tuple) else [value]:
-            flags.append(f"--{key.replace('_', '-')}")
-            flags += [] if item is True else [public_name(item) if key == "calib" else str(item)]
+    spelled = {*recipe.model_dump(exclude_defaults=True), *dependent_keys(recipe)} - {"scheme", "smooth", "max_memory"}
+    for key, value in recipe.model_dump(include=spelled).items():
+        flag = f"--{key.replace('_', '-')}"
+        if value is True:
+            flags.append(flag)
+        elif key == "calib_columns":
+            flags += [flag, ",".join(value)]
+        elif isinstance(value, tuple):
+            flags += [word for item in value for word in (flag, public_name(item) if key == "calib" else item)]
+        else:
+            flags += [flag, "auto" if value is None else str(value)]
     return flags
 
 
-def _shell(words: list[str]) -> str:
-    command = shlex.join(words)
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", command))])
-    return f"{fence}sh\n{command}\n{fence}"
+def _shell(*commands: list[str]) -> str:
+    text = "\n".join(map(shlex.join, commands))
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}sh\n{text}\n{fence}"
 
 
 def _public_paths(message: str) -> str:

@@ -37,6 +37,8 @@ def check(
             verdicts.print_log(log_file, result)
         else:
             verdicts.print_check(result)
+    if result.get("outcome") == "not-a-log":
+        raise typer.Exit(octavo.OctavoError.exit_status)
     raise typer.Exit(not result["ok"])
 
 

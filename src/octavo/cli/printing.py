@@ -3,14 +3,16 @@
 import json
 import logging
 import sys
+import tempfile
+import traceback
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import typer
 
-from octavo.errors import OctavoError, explain
+from octavo.errors import InternalError, OctavoError, explain, some, summary
 from octavo.files import size_text
 from octavo.progress import console, duration, log
 
@@ -46,8 +48,22 @@ def reporting(as_json: bool) -> Iterator[None]:
         raise typer.Exit(
             fail("Interrupted. The source and any earlier output are untouched.", INTERRUPTED, as_json)
         ) from None
+    except Exception as error:
+        raise typer.Exit(fail(_fault_report(error), InternalError.exit_status, as_json)) from None
     finally:
         log.removeHandler(handler)
+
+
+def _fault_report(error: Exception) -> str:
+    message = (
+        f"Octavo failed with {type(error).__name__}: {summary(error)}. That is a fault in Octavo, and no verdict on "
+        "the model. Please report it"
+    )
+    with suppress(OSError):
+        with tempfile.NamedTemporaryFile("w", prefix="octavo-", suffix=".log", errors="replace", delete=False) as file:
+            traceback.print_exception(error, file=file)
+        return f"{message}, with {file.name}."
+    return f"{message}."
 
 
 def fail(message: str, status: int, as_json: bool) -> int:
@@ -87,6 +103,7 @@ def print_quantized(out: str, manifest: dict[str, Any]) -> None:
     else:
         rows["Ranks"] = f"{checked['rank_agreement']:.1%} of pairs keep their order (limit {checked['limit']:.0%})"
         rows["Top-1"] = f"{checked['top1']:.1%} of queries keep their best passage"
+    rows |= _left_out(manifest)
     print_rows(f"Wrote {out}", rows | {"Device": manifest["device"], "Time": _times(manifest["seconds"])})
 
 
@@ -102,9 +119,16 @@ def print_converted(out: str, manifest: dict[str, Any]) -> None:
         "Size": _sizes(found["source"]["weights_bytes"], manifest["weights_bytes"]),
         "Codes": f"all {found['codes']:,} read back unchanged",
         "Scales": rounded if found["scales_rounded"] else "all unchanged",
+        **_left_out(manifest),
         "Time": _times(manifest["seconds"]),
     }
     print_rows(f"Wrote {out}", rows)
+
+
+def _left_out(manifest: dict[str, Any]) -> dict[str, str]:
+    """The source's files that were not copied. A folder stands for all of those in it."""
+    names = list(dict.fromkeys("".join(name.partition("/")[:2]) for name in manifest["files_left_out"]))
+    return {"Left out": some(names, 8)} if names else {}
 
 
 def _identity(manifest: dict[str, Any]) -> dict[str, str]:
@@ -126,7 +150,7 @@ def print_forecast(forecast: dict[str, Any]) -> None:
     rows = {
         "Method": _method(forecast["recipe"], forecast["calibration"]),
         "Size": _sizes(forecast["source_bytes"], forecast["output_bytes"]) + grows,
-        "Memory": share(forecast["memory_bytes"], forecast["installed_memory_bytes"], "installed"),
+        "Memory": share(forecast["memory_bytes"], forecast["installed_memory_bytes"], "of memory here"),
         "Disk": share(forecast["disk_bytes"], forecast["free_disk_bytes"], "free"),
         "Time": _times(forecast["seconds"]) if forecast["seconds"] else "not measured, because a block does not fit",
     }

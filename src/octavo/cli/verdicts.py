@@ -15,6 +15,7 @@ _SPEEDS = {
 _ANSWERS = {True: "yes", False: "no", None: "unknown"}
 _EVIDENCE = {"ran": "run", "read": "read, not run", "reported": "reported, not run"}
 _OUTCOMES = {"started": "No failure", "failed": "A failure", "not-started": "No sign of a start"}
+_OUTCOMES |= {"not-a-log": "No log of vLLM's"}
 _LOGGED = {"vllm": "vLLM {}", "weights_gib": "weights {} GiB", "kv_memory_gib": "cache {} GiB"}
 _LOGGED |= {"kv_tokens": "{:,} tokens", "max_concurrency": "{}x"}
 

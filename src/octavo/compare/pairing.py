@@ -13,8 +13,9 @@ from octavo.files import PathLike, front_matter, sha256
 from octavo.manifest import MANIFEST, Manifest
 from octavo.models import kinds
 from octavo.models.declared import is_quantized
+from octavo.models.fingerprint import fingerprint
 from octavo.models.model import Model, open_model, weight_paths
-from octavo.models.source import Source, fetch, locate
+from octavo.models.source import Source, fetch, locate, refuse_adapter, weights_note
 from octavo.models.store import open_store
 from octavo.progress import log
 from octavo.recipe import Kind
@@ -51,6 +52,26 @@ class Pairing:
         source = self.original.source
         return f"{source.name}@{source.revision}" if source.revision else Path(source.name).name
 
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.original.source)
+
+    def check_original(self, checkpoint: Checkpoint) -> bool:
+        """Warn if the checkpoint was made from other weights. True if those went by the same name as these."""
+        made_from = checkpoint.record.source if checkpoint.record and checkpoint.record.recipe else None
+        if not made_from or not made_from.fingerprint or made_from.fingerprint == self.fingerprint:
+            return False
+        name = self.original.source.name
+        # A card shows only the last part of a folder's name, so it could not tell two such originals apart.
+        same_name = Path(made_from.name).name == Path(name).name
+        if same_name:
+            cause = f"{name} has changed since {checkpoint.label} was made from it"
+        else:
+            cause = f"{name} is not the model that {checkpoint.label} was made from"
+        remedy = "Quantize it again, or give --base the model that was quantized."
+        log.warning("%s, so these figures do not show what quantizing cost. %s", cause, remedy)
+        return same_name
+
     def base_flags(self, checkpoint: Checkpoint) -> list[str]:
         source = self.original.source
         made = checkpoint.record and checkpoint.record.recipe and _named(checkpoint.record)
@@ -65,12 +86,15 @@ def locate_all(checkpoints: list[PathLike], base: PathLike | None) -> tuple[Sour
     original = locate(base) if base is not None else _recorded_original(sources)
     if is_quantized(original):
         raise OctavoError(f"{original.name} is quantized. Give --base the 16-bit or 32-bit original.")
+    refuse_adapter(original)
     return original, sources
 
 
 def open_all(original: Source, sources: list[Source], device: torch.device) -> Pairing:
     models = [_open(source, kinds.detect(source) or kinds.detect(original), device) for source in sources]
     original = fetch(original)
+    for note in weights_note(original):
+        log.warning("%s", note)
     base = open_model(original, open_store(original.folder), models[0].kind)
     for model in models:
         _require_same_shape(base, model)

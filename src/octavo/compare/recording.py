@@ -17,7 +17,7 @@ from octavo.card import page
 from octavo.card.merge import merge
 from octavo.compare.pairing import Checkpoint, Pairing
 from octavo.errors import OctavoError, summary
-from octavo.files import PathLike, finish_together, open_text, read_json, to_json, write_together
+from octavo.files import PathLike, finish_together, local_path, open_text, read_json, to_json, write_together
 from octavo.formats.base import Plan
 from octavo.formats.checkpoint import cache_scales, open_weights
 from octavo.manifest import MANIFEST, Manifest, Tensors
@@ -29,6 +29,10 @@ from octavo.progress import log
 from octavo.scheme import Scheme
 
 REPORT = "octavo-report.json"
+_OUTDATED = (
+    "The original has changed since this checkpoint was made from it. The latest figures below compare the checkpoint "
+    "with the changed model, so they do not show what quantizing cost."
+)
 
 
 class Report(BaseModel):
@@ -45,6 +49,7 @@ class Places:
     original: Model
     card: Path | None  # the checkpoint's own folder, if it may be written to
     report: Path | None
+    notes: list[str]  # for the report's page
 
     @property
     def pages(self) -> dict[str, str | None]:
@@ -57,11 +62,13 @@ def places(pairing: Pairing, report: PathLike | None) -> list[Places]:
     folders = [pairing.original.source.folder, *(one.model.source.folder for one in pairing.checkpoints)]
     found = []
     for one in pairing.checkpoints:
-        why = _why_not(one)
+        outdated = pairing.check_original(one)
+        why = "was not made from this version of its original" if outdated else _why_not(one)
         where = None if report is None else _report_folder(report, one, len(pairing.checkpoints) > 1, folders)
         if why and not where:
             log.info("%s %s, so nothing is written to it. Add --report DIR for a page.", one.label, why)
-        found.append(Places(one, pairing.original, None if why else one.model.source.folder, where))
+        card = None if why else one.model.source.folder
+        found.append(Places(one, pairing.original, card, where, [_OUTDATED] if outdated else []))
     return found
 
 
@@ -79,7 +86,7 @@ def _why_not(checkpoint: Checkpoint) -> str | None:
 def _report_folder(report: PathLike, checkpoint: Checkpoint, several: bool, models: list[Path]) -> Path:
     if not os.fspath(report):
         raise OctavoError("--report is empty. Give it a folder.")
-    root, name = Path(report).expanduser().resolve(), checkpoint.model.source.name
+    root, name = Path(os.path.realpath(local_path(report))), checkpoint.model.source.name
     earlier = _report(root)
     # Each checkpoint has a page of its own.
     apart = earlier.checkpoint != name if earlier else several or (root / checkpoint.label / REPORT).exists()
@@ -132,7 +139,9 @@ def save(where: Places, new: Measurements) -> None:
         with _writing(where.report, REPORT):
             earlier = _report(where.report)
             kept = earlier.measurements if earlier and earlier.weights == checkpoint.hashes else Measurements()
-            so_far = {"measurements": kept | record.measurements, "card": earlier.card if earlier else ""}
+            so_far: dict[str, Any] = {"measurements": kept | record.measurements}
+            so_far["card"] = earlier.card if earlier else ""
+            so_far["notes"] = record.notes + where.notes
             files, record = _redrawn(where.report, record.model_copy(update=so_far), new, usual, source_card)
             state: dict[str, Any] = {"checkpoint": checkpoint.model.source.name, "weights": checkpoint.hashes}
             report = Report(**state, measurements=record.measurements, card=record.card)

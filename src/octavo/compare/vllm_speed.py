@@ -218,7 +218,7 @@ def _call(words: list[str], output: Path) -> tuple[int, int]:
 def _read_log(output: Path) -> dict[str, Any]:
     try:
         return logs.read(output)
-    except OctavoError:  # vLLM may have printed nothing, and its result or its exit status still counts.
+    except OctavoError:  # The log may be over the limit, and vLLM's result or its exit status still counts.
         return {"outcome": "not-started", "findings": [], "logged": {}}
 
 

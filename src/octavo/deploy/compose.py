@@ -2,7 +2,6 @@
 
 import os
 import textwrap
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -11,6 +10,7 @@ from octavo.deploy.command import Flags, arguments
 from octavo.deploy.findings import Finding
 from octavo.deploy.target import Target
 from octavo.errors import OctavoError
+from octavo.files import local_path
 
 # The release of vllm-ascend for each of vLLM's.
 _ASCEND = {"0.23.0": "0.23.0"} | {
@@ -32,7 +32,7 @@ def render(model: list[str], local: bool, flags: Flags, target: Target, found: l
     # Names without values: Compose takes those from the shell, so that no secret is in the file.
     service: dict[str, Any] = {"image": _image(target), "environment": ["VLLM_API_KEY"]}
     if local:
-        folder = Path(model[0]).expanduser().resolve()
+        folder = local_path(model[0]).resolve()
         volumes = [_mount(_literal(str(folder)), "/model")]
         model = ["/model", f"--served-model-name={folder.name}"]
     else:
@@ -53,7 +53,9 @@ def render(model: list[str], local: bool, flags: Flags, target: Target, found: l
 
 
 def write(file: str | os.PathLike[str], text: str, overwrite: bool) -> None:
-    path = Path(file).expanduser()
+    path = local_path(file)
+    if path.is_dir():
+        raise OctavoError(f"{path} is a folder. Give --compose the name of a file, such as compose.yaml.")
     if path.exists() and not overwrite and path.read_bytes() != text.encode():
         raise OctavoError(f"{path} exists. Choose another name, or add --overwrite.")
     path.write_text(text, encoding="utf-8")

@@ -11,6 +11,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Literal
 
+from octavo import cores
 from octavo.errors import OctavoError
 
 GIB = 1 << 30
@@ -104,12 +105,10 @@ def _key(name: str) -> str:
 
 
 def this_cpu() -> Hardware:
-    memory, features = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), []
-    with suppress(OSError, ValueError):  # A container may have less.
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    features: list[str] = []
     with suppress(OSError), Path("/proc/cpuinfo").open() as file:
         features = next((line.split() for line in file if line.startswith("flags")), [])
-    return Hardware("this CPU", "cpu", memory, features=frozenset(features))
+    return Hardware("this CPU", "cpu", cores.memory(), features=frozenset(features))
 
 
 def cpu_name() -> str:

@@ -2,7 +2,6 @@
 
 import os
 import re
-from pathlib import Path
 from typing import Any
 
 from octavo.deploy import findings, signatures
@@ -11,7 +10,8 @@ from octavo.deploy.log_lines import read_lines
 from octavo.deploy.log_scan import Scan, Tally, scan
 from octavo.deploy.signatures import Signature
 from octavo.deploy.tracebacks import Failure
-from octavo.errors import OctavoError, explain
+from octavo.errors import explain
+from octavo.files import local_path
 
 MAX_QUOTE, MAX_UNKNOWN = 400, 8
 
@@ -19,17 +19,17 @@ _Cause = tuple[Failure, Signature | None]
 
 
 def read(file: str | os.PathLike[str]) -> dict[str, Any]:
-    """`outcome` is `failed`, `not-started` or `started`. A file that is not a log is bad input."""
-    path = Path(file).expanduser()
+    """`outcome` is `failed`, `not-started`, `started` or `not-a-log`."""
+    path = local_path(file)
     try:
         log = scan(read_lines(path))
     except OSError as error:
         raise explain(error) from None
     if not log.is_log:
-        raise OctavoError(
-            f"{path} is not a log of vLLM's: it has none of its lines, no traceback and no crash. "
-            "Save both of its streams as plain text: vllm serve ... > FILE 2>&1"
-        )
+        message = "This is not a log of vLLM's: it has none of its lines, no traceback and no crash."
+        remedy = "Save both of its streams as plain text: vllm serve ... > FILE 2>&1"
+        listed = findings.listed([Finding("not-a-log", "error", message, remedy)])
+        return {"ok": False, "outcome": "not-a-log", "findings": listed, "logged": {}}
 
     causes = _causes(log)
     outcome = "failed" if causes else "started" if log.started else "not-started"

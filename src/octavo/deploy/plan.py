@@ -18,7 +18,7 @@ from octavo.deploy.fit import Fit
 from octavo.deploy.subject import Subject
 from octavo.deploy.target import Target, resolve
 from octavo.errors import OctavoError, explain
-from octavo.files import read_json
+from octavo.files import local_path, read_json
 from octavo.models.declared import FLOAT
 from octavo.models.source import Source, download, locate
 from octavo.recipe import Recipe
@@ -26,6 +26,7 @@ from octavo.scheme import Scheme
 
 SCHEMES = Scheme("w8a8"), Scheme("w8a16"), Scheme("fp8")
 MAX_MTP = 16
+_TEMPLATE_FILES = "chat_template.jinja", "tokenizer_config.json"
 _SERVED = {
     **dict.fromkeys(("compressed-tensors", "torchao"), ("w8a8", "w8a16", "fp8")),
     **dict.fromkeys(("auto-round", "gptq"), ("w8a16",)),
@@ -139,12 +140,12 @@ def names(model: str | os.PathLike[str], source: Source) -> list[str]:
 
 
 def _open(model: str | os.PathLike[str]) -> tuple[Source, list[str]]:
-    path = Path(model).expanduser()
+    path = local_path(model)
     if not path.is_file():
         source = locate(model)
         if source.revision:
             with suppress(OctavoError):  # Without them, the parsers go by the family.
-                download(source, ["chat_template.jinja", "tokenizer_config.json"])
+                download(source, [name for name in _TEMPLATE_FILES if name in source.listed])
         return source, names(model, source)
     if path.name == "config.json":
         return _open(path.parent)

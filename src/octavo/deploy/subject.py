@@ -10,7 +10,8 @@ from octavo.deploy.shape import Linear, Shape
 from octavo.errors import OctavoError
 from octavo.files import MAX_JSON_BYTES
 from octavo.models import declared, kinds
-from octavo.models.source import Source, weight_entry, weight_files
+from octavo.models.folder import weight_files
+from octavo.models.source import Source
 from octavo.recipe import Kind
 from octavo.scheme import Scheme
 
@@ -62,7 +63,7 @@ def planned(subject: Subject, name: str, scheme: Scheme | None, format: str, dty
 
 def _sizes(source: Source) -> Counter[str] | None:
     """From the headers of a folder's safetensors. Without them, sizes come from the config."""
-    entry, found = weight_entry(source.listed), Counter[str]()
+    entry, found = source.weights, Counter[str]()
     if not entry or ".safetensors" not in entry or source.revision:
         return None
     try:

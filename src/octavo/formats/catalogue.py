@@ -3,11 +3,11 @@
 import re
 from collections.abc import Collection
 
-from octavo.errors import OctavoError, some
+from octavo.errors import MisplacedTensorError, OctavoError, some
 from octavo.formats import ascend, compressed_tensors, gguf, gptq, mobilint, reading, torchao
 from octavo.formats.base import Format, Plan
 from octavo.models import declared
-from octavo.models.source import Source, fetch
+from octavo.models.source import Source, fetch, refuse_adapter
 from octavo.models.store import Store, open_store
 from octavo.models.views import Quantized
 from octavo.scheme import Scheme
@@ -18,6 +18,7 @@ FORMATS = {one.name: one for one in (*_ALL, mobilint.FORMAT)}
 
 def open_quantized(source: Source) -> tuple[Source, Format, Store]:
     """The checkpoint, downloaded, with each quantized layer as one `Quantized` in its store."""
+    refuse_adapter(source, quantized=True)
     found = _detect(source)
     if found and found is not gguf.FORMAT:
         _read(found, source, {})  # What the config rules out is refused before any download.
@@ -39,7 +40,9 @@ def read(source: Source, store: Store) -> tuple[Format | None, Store]:
         return None, store
     store = _read(found, source, store)
     if strays := _telltales(store):
-        raise reading.contradiction(f"it says {found.name}, which has no tensor such as {strays[0]}")
+        raise reading.contradiction(
+            f"it says {found.name}, which has no tensor such as {strays[0]}", MisplacedTensorError
+        )
     if not any(isinstance(stored, Quantized) for stored in store.values()):
         raise reading.contradiction(f"it says {found.name}, but no layer is quantized")
     return found, store
@@ -58,7 +61,7 @@ def _from_tensors(store: Store) -> Format | None:
     if any(name.endswith(torchao.CODES) for name in store):
         return torchao.FORMAT
     if strays := _telltales(store):
-        raise reading.contradiction(f"it declares no quantization, but there is {strays[0]}")
+        raise reading.contradiction(f"it declares no quantization, but there is {strays[0]}", MisplacedTensorError)
     return None
 
 

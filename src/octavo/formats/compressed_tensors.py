@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from octavo.errors import MisplacedTensorError
 from octavo.formats import naming, reading
 from octavo.formats.base import Format, Json, Layer, Plan, by_layer
 from octavo.formats.reading import contradiction, part
@@ -36,13 +37,17 @@ def _describe(plan: Plan, written: list[Stored]) -> dict[str, Json]:
         {"targets": layers, **_arguments(scheme), **({"format": _LAYOUTS[scheme.name]} if mixed else {})}
         for scheme, layers in targets.items()
     ]
-    config = {
+    config: Json = {
         "quant_method": "compressed-tensors",
         "format": "mixed-precision" if mixed else layouts.pop(),
         "quantization_status": "compressed",
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
         "ignore": naming.ignore_list(plan),
     }
+    if plan.model.kind != "generator":
+        # transformers would decompress the weights in a hook on the model's first call, and sentence-transformers
+        # calls `forward` directly, which runs no hook. This key has it decompress as it loads. vLLM ignores it.
+        config["dequantize"] = True
     if plan.cache:
         by_head = any(stored.name.endswith(".k_scale") and len(stored.shape) == 3 for stored in written)
         config["kv_cache_scheme"] = {**_CACHE, "strategy": "attn_head" if by_head else "tensor"}
@@ -124,7 +129,7 @@ def _read(source: Source, store: Store) -> Store:
         table = "Embedding" in groups and re.search("embed|wte", layer)
         target = named(layer) or ("Embedding" if table else "Linear")
         if ignored(layer) or target not in schemes:
-            raise contradiction(f"{layer} is quantized, but config.json says that it is not")
+            raise contradiction(f"{layer} is quantized, but config.json says that it is not", MisplacedTensorError)
         if (groups[target].get("format") or config.get("format")) == "pack-quantized":
             part(store, f"{layer}.weight_packed")
         _show(source, store, layer, schemes[target], groups[target]["weights"].get("strategy") == "tensor")

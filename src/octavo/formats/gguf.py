@@ -20,8 +20,9 @@ from octavo.errors import OctavoError, damaged, needs_extra, summary
 from octavo.formats import gguf_header, gguf_vocabulary, reading
 from octavo.formats.base import Format, Plan
 from octavo.models import architecture
+from octavo.models.folder import GGUF_FILE
 from octavo.models.model import Model
-from octavo.models.source import GGUF_FILE, Source
+from octavo.models.source import Source
 from octavo.models.store import Store, Stored
 from octavo.models.views import Quantized, changed
 from octavo.scheme import Scheme

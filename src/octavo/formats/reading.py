@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from octavo.errors import OctavoError
+from octavo.errors import MisplacedTensorError, OctavoError
 from octavo.models.declared import unreadable
 from octavo.models.source import Source
 from octavo.models.store import Store, Stored
@@ -22,8 +22,8 @@ def is_transposed(source: Source) -> bool:
     return source.config.get("model_type") in _TRANSPOSED
 
 
-def contradiction(detail: str) -> OctavoError:
-    return OctavoError(
+def contradiction(detail: str, kind: type[OctavoError] = OctavoError) -> OctavoError:
+    return kind(
         f"This checkpoint's config contradicts its tensors: {detail}. Check that they belong together, or quantize the "
         "original again."
     )
@@ -37,7 +37,7 @@ def part(store: Store, name: str, shapes: Iterable[tuple[int, ...]] = (), dtype:
     if not shapes and len(stored.shape) != 2:
         raise unreadable(f"a quantized tensor that is no matrix ({name})")
     if shapes and stored.shape not in shapes:
-        raise contradiction(f"{name} has the shape {list(stored.shape)}, not {list(shapes[0])}")
+        raise contradiction(f"{name} has the shape {list(stored.shape)}, not {list(shapes[0])}", MisplacedTensorError)
     if dtype not in (None, stored.dtype):
         raise contradiction(f"{name} is {stored.dtype}, not {dtype}")
     return stored

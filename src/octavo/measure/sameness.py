@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octavo.errors import VerdictError
+from octavo.errors import InternalError, VerdictError
 from octavo.models.model import Model
 from octavo.models.store import Stored
 from octavo.models.views import Quantized
@@ -82,5 +82,5 @@ def _same_floats(old: Stored, new: Stored | None) -> bool:
     return all(torch.equal(old.rows(*span).to(old.dtype), new.rows(*span).to(old.dtype)) for span in spans)
 
 
-def _changed(key: str) -> VerdictError:
-    return VerdictError(f"{key} did not read back as it was. That is a fault in Octavo: please report it.")
+def _changed(key: str) -> InternalError:
+    return InternalError(f"{key} did not read back as it was. That is a fault in Octavo: please report it.")

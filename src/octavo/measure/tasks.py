@@ -19,6 +19,7 @@ from transformers import PreTrainedTokenizerBase
 
 from octavo import progress
 from octavo.errors import OctavoError, needs_extra, summary
+from octavo.files import local_path
 from octavo.measure import paired
 from octavo.measurements import Score
 from octavo.models.declared import CONFIG_KEYS
@@ -45,7 +46,7 @@ class Suite:
 
 def load(entries: list[str]) -> Suite:
     """Each entry is one of lm-eval's names, a task's YAML file, or a folder, which stands for all its tasks."""
-    paths = {entry: path for entry in entries if (path := Path(entry).expanduser()).exists() and _is_definition(path)}
+    paths = {entry: path for entry in entries if (path := local_path(entry)).exists() and _is_definition(path)}
     with _quiet():
         manager = TaskManager(include_defaults=False)
         try:

@@ -63,8 +63,8 @@ def require_tokens(model: Model, samples: Samples) -> None:
     highest, size = max(map(max, samples.tokens)), model.stored(f"{model.embedding}.weight").shape[0]
     if highest >= size:
         raise OctavoError(
-            f"The tokenizer of {model.source.name} gives token {highest}, but the model has only {size}. Use the "
-            "tokenizer that the model was trained with."
+            f"The text gives token {highest}, but {model.source.name} has only {size}. Use the tokenizer that the "
+            "model was trained with, also for making any input_ids."
         )
 
 

@@ -52,7 +52,8 @@ def _attempt(seen: Seen, damping: float) -> tuple[Factor, Tensor]:
     rising = hessian.diagonal().argsort(stable=True)
     # Few tokens leave most directions unseen, and error that is pushed into those does not go away.
     doubt = min(1.0, (len(hessian) / seen.tokens) ** 2)
-    damped = hessian[rising[:, None], rising]
+    # One axis at a time. Indexing both at once makes a GPU build two int64 matrices of the Hessian's size.
+    damped = hessian.index_select(0, rising).index_select(1, rising)
     damped.diagonal().add_(damping * hessian.diagonal().mean()).mul_(1 + doubt)
     # The lower factor of the reversed matrix is the upper factor of the matrix.
     lower, failed = torch.linalg.cholesky_ex(damped)

@@ -24,6 +24,8 @@ from octavo.models.kinds import named_architecture
 from octavo.models.source import Source, readable
 from octavo.recipe import Kind
 
+_TAKEN = "Give a decoder-only language model, an embedder, or a reranker with one or two labels."
+
 
 def build(source: Source, kind: Kind) -> PreTrainedModel:
     """The float32 model, with its parameters on the meta device."""
@@ -63,25 +65,27 @@ def _architecture(source: Source, config: PreTrainedConfig, kind: Kind) -> type[
     named = named_architecture(source)
     wrapper: Any = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
     causal: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    is_nested = config.get_text_config() is not config
     found: Any = None
     if kind == "embedder":
         found = MODEL_MAPPING.get(type(config), None) if causal or wrapper or is_encoder(config) else None
     elif named.endswith("ForSequenceClassification"):
-        scores = kind == "reranker" and config.num_labels in (1, 2)
-        found = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None) if scores else None
-    elif is_encoder(config):
+        if config.num_labels not in (1, 2):
+            raise UnknownModelError(f"{source.name} is a classifier with {config.num_labels} labels. {_TAKEN}")
+        if kind == "generator":
+            raise UnknownModelError(f"{source.name} is a {named}, which generates no text. Use --kind reranker.")
+        found = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None)
+    elif is_encoder(config) and not config.is_encoder_decoder:
         raise UnknownModelError(
-            f"{source.name} is an encoder with no head that ranks. If it embeds text, add --kind embedder."
+            f"{source.name} is an encoder with no head that ranks. If it embeds text, quantize it with --kind embedder."
         )
-    elif wrapper and config.get_text_config() is not config and not named.endswith("CausalLM"):
+    elif wrapper and (named == wrapper.__name__ or (is_nested and not named.endswith("CausalLM"))):
         found = wrapper
     elif causal and (not named or named.endswith(("CausalLM", "Model", causal.__name__))):
         found = causal
     if not isinstance(found, type) or config.is_encoder_decoder:
-        raise UnknownModelError(
-            f"{source.name} is a {named or config.model_type}, which Octavo cannot take with --kind "
-            f"{kind}. Give a decoder-only language model, an embedder, or a reranker with one or two labels."
-        )
+        what = f"{named or config.model_type}{', an encoder-decoder' if config.is_encoder_decoder else ''}"
+        raise UnknownModelError(f"{source.name} is a {what}, which Octavo does not take. {_TAKEN}")
     return found
 
 
@@ -100,6 +104,8 @@ def tokenizer(source: Source) -> PreTrainedTokenizerBase:
         # Without its files, transformers may give a tokenizer that knows only special tokens.
         if len(found) <= len(found.all_special_ids) + 1:
             raise ValueError("it has no vocabulary")
+    except OctavoError:
+        raise
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise OctavoError(
             f"The tokenizer of {source.name} does not load ({summary(error)}). Put tokenizer.json and "

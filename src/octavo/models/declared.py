@@ -8,7 +8,8 @@ from typing import Any
 
 from octavo.errors import OctavoError, UnreadableError, summary
 from octavo.files import read_json
-from octavo.models.source import GGUF_FILE, Source, weight_entry
+from octavo.models.folder import GGUF_FILE
+from octavo.models.source import Source
 from octavo.scheme import Scheme
 
 FLOAT = "float"
@@ -64,7 +65,7 @@ def config(source: Source) -> Any:
 
 
 def is_gguf(source: Source) -> bool:
-    return GGUF_FILE in source.listed and not weight_entry(source.listed)
+    return GGUF_FILE in source.listed and not source.weights
 
 
 def is_quantized(source: Source) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from octavo.errors import OctavoError
+from octavo.errors import MisplacedTensorError
 from octavo.models import names
 from octavo.models.families import Family
 from octavo.models.store import Store
@@ -65,7 +65,7 @@ def unstack(skeleton: PreTrainedModel, store: Store, family: Family) -> Store:
             count, rows, columns = expected = module.get_parameter(parameter).shape
             stack = store.pop(key)
             if stack.shape != expected:
-                raise OctavoError(
+                raise MisplacedTensorError(
                     f"{key} has the shape {list(stack.shape)}, where the config implies {list(expected)}. Check that "
                     "config.json and the weights belong together."
                 )

@@ -1,16 +1,18 @@
 """A model whose weights stay on disk until a part of it is asked for."""
 
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from octavo.devices import CPU
-from octavo.errors import OctavoError, some
+from octavo.errors import MisplacedTensorError, OctavoError, some
 from octavo.models import architecture, experts, names
 from octavo.models.experts import Experts
 from octavo.models.families import FAMILIES, Family
@@ -20,6 +22,12 @@ from octavo.recipe import Kind
 
 # Makes the module that stands in for another, given that one with all but its own weight filled.
 Substitute = Callable[[nn.Module], nn.Module]
+_COUNTS = re.compile(r"(num_hidden_|num_|n_|decoder_|encoder_)layers?|depth|(num_|num_local_|n_routed_)experts")
+_QUICK_TO_BUILD = 128
+# Old checkpoints store positions, masks and rotary tables, which models now compute and vLLM skips.
+_COMPUTED = "position_ids", "inv_freq", "cos_cached", "sin_cached", "attn.bias", "attention.bias", "masked_bias"
+SCALES = re.compile(r"\.(weight_scale|_weight_scale|scales|input_scale|deq_scale|[kv]_scale)$")
+CACHE_SCALES = re.compile(r"\.(k|v|q|kv|prob)_(scale|zero_point)$|\.[kv]_cache\.scale$")
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,7 @@ class Model:
 
 def open_model(source: Source, store: Store, kind: Kind) -> Model:
     """Check that the files hold every parameter."""
+    _require_counts(source.config, store, source.name)
     skeleton = architecture.build(source, kind)
     family = FAMILIES.get(skeleton.config.get_text_config().model_type)
     language, towers, embedding, head = _parts(skeleton)
@@ -81,6 +90,22 @@ def open_model(source: Source, store: Store, kind: Kind) -> Model:
     return Model(source, kind, store, skeleton, family, *parts, stored_as, converted, duplicates, {})
 
 
+def _require_counts(config: dict[str, Any], store: Store, name: str) -> None:
+    """Building thousands of layers or experts takes minutes, so a count that the files cannot have is refused first."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            _require_counts(value, store, name)
+        elif _COUNTS.fullmatch(key) and isinstance(value, int) and value > _QUICK_TO_BUILD:
+            numbered = [int(number) + 1 for tensor in store for number in re.findall(r"\.(\d{1,9})(?=\.)", tensor)]
+            # Experts may be stacked in one tensor.
+            stacked = [stored.shape[0] for stored in store.values() if "experts" in key and len(stored.shape) == 3]
+            if value > (most := max(numbered + stacked, default=0)):
+                raise OctavoError(
+                    f"{key} in the config of {name} is {value:,}, but its weights have no more than {most:,}. Check "
+                    "that its config.json and weights belong together."
+                )
+
+
 def _check(
     source: Source, skeleton: PreTrainedModel, store: Store, stored_as: dict[str, str], converted: Collection[str]
 ) -> None:
@@ -92,7 +117,7 @@ def _check(
         )
     for name, key in stored_as.items():
         if store[key].shape != expected[name].shape:
-            raise OctavoError(
+            raise MisplacedTensorError(
                 f"{key} has the shape {list(store[key].shape)}, where the config implies {list(expected[name].shape)}. "
                 f"Check that the config.json and weights of {source.name} belong together."
             )
@@ -126,8 +151,16 @@ def _parts(skeleton: PreTrainedModel) -> tuple[str, list[str], str, str | None]:
 
 def _blocks(skeleton: PreTrainedModel, language: str) -> list[str]:
     """The members of the language model's heaviest list of layers."""
-    modules = skeleton.get_submodule(language).named_modules(prefix=language)
-    lists = {name: module for name, module in modules if isinstance(module, nn.ModuleList)}
+    modules = dict(skeleton.get_submodule(language).named_modules(prefix=language))
+    # Phi-4-multimodal keeps its towers inside the language model.
+    configs = [getattr(skeleton.config, key, None) for key in ("vision_config", "audio_config")]
+    tower_types = tuple(type(config) for config in configs if isinstance(config, PreTrainedConfig))
+    towers = tuple(f"{name}." for name, part in modules.items() if isinstance(vars(part).get("config"), tower_types))
+    lists = {
+        name: module
+        for name, module in modules.items()
+        if isinstance(module, nn.ModuleList) and not name.startswith(towers)
+    }
     if not any(lists.values()):
         raise OctavoError(
             f"This {type(skeleton).__name__} has no list of blocks. Check the layer count in config.json."
@@ -172,6 +205,24 @@ def weight_paths(model: Model) -> list[Path]:
 def unused(model: Model) -> list[str]:
     """The stored weights that transformers does not load."""
     used = owners(model).keys() | model.duplicates.keys()
-    # Old checkpoints also hold positions and masks, which models now compute.
-    computed = "position_ids", "inv_freq", "attn.bias", "masked_bias"
-    return [key for key in model.store if key not in used and not key.endswith(computed)]
+    return [key for key in model.store if key not in used and not key.endswith(_COMPUTED)]
+
+
+def strays(model: Model) -> tuple[list[str], list[str]]:
+    """The unused tensors that vLLM is sure to stop on, and those that its own model may have a use for."""
+    keys = [key for key in unused(model) if not key.startswith("mtp.") and not CACHE_SCALES.search(key)]
+    # An embedder's files often keep the head that it was trained with, which engines skip.
+    keys = [key for key in keys if model.kind == "generator" or not key.startswith(("lm_head.", "cls."))]
+    # Only for a known family is it certain that vLLM's blocks have no more parts than transformers' have.
+    loaded = model.stored_as.values() if model.family else ()
+    blocks = tuple({block[0] for key in loaded if (block := re.match(r".*?\.\d+\.", key))})
+    fatal = {key for key in keys if key.startswith(blocks) or SCALES.search(key)}
+    return [key for key in keys if key in fatal], [key for key in keys if key not in fatal]
+
+
+def refuse_strays(model: Model) -> None:
+    if fatal := strays(model)[0]:
+        raise MisplacedTensorError(
+            f"The config of {model.source.name} has no place for {some(fatal)}, and vLLM would stop on that. Check "
+            "that its config.json and weights belong together, or remove those tensors."
+        )

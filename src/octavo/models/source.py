@@ -1,41 +1,36 @@
-"""Finding a model's folder, on disk or on the Hub, and telling its weights from its other files."""
+"""Finding a model's folder, on disk or on the Hub."""
 
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
-from octavo.errors import OctavoError, summary
-from octavo.files import copy_plain, is_marked, read_json, require_pulled, size_text
-from octavo.progress import console, log
-
-# In the order of transformers' preference.
-WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
+from octavo.errors import OctavoError, some
+from octavo.files import copy_plain, is_marked, local_path, read_json, require_pulled, require_small, size_text
+from octavo.models import hub
+from octavo.models.folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    FORMAT_FILES,
+    GGUF_FILE,
+    LOADER_FILES,
+    may_be_loaded,
+    side_files,
+    weight_entry,
+    weight_files,
 )
+from octavo.progress import log
 
 MAX_MODULES = 10_000  # layers, or experts in one
-
-GGUF_FILE = "model.gguf"
-# Where quantized formats describe themselves, besides config.json.
-FORMAT_FILES = "quant_model_description.json", "quantization_config.json", "quantize_config.json"
-
-# Small files that say what a model is.
-_DESCRIPTIONS = ["config.json", "adapter_config.json", "modules.json", "README.md", "octavo.json", *FORMAT_FILES]
+# Small files that say what a model is, besides config.json.
+_DESCRIPTIONS = ["modules.json", "README.md", "octavo.json", *FORMAT_FILES]
 _HUB_ID = re.compile(r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>.+))?", re.ASCII)
-_WEIGHTS = re.compile(
-    r"\.(safetensors|bin|pth?|ckpt|pkl|h5|msgpack|ot|gguf|onnx(_data)?|tflite|mlmodel|npz|nemo)(\.index\.json)?$"
-)
-# What a model does not work without, unlike its pictures.
-_NEEDED = re.compile(r"[^/]*(\.json|\.jinja|\.model|\.safetensors|merges\.txt|vocab\.txt)")
+_MERGE = "Merge it into its base model with PEFT's merge_and_unload(), save that to a new folder, and give that folder."
 
 
 @dataclass(frozen=True)
@@ -45,12 +40,18 @@ class Source:
     revision: str | None
     config: dict[str, Any]
     listed: tuple[str, ...]  # every file, downloaded or not
+    remote: Mapping[str, hub.HubFile] = field(default_factory=dict)  # empty for a folder, or if the Hub did not answer
+
+    @property
+    def weights(self) -> str | None:
+        """The file that holds or lists the weights, in any format but GGUF."""
+        return weight_entry(self.listed, self.config)
 
 
 def locate(model: str | os.PathLike[str]) -> Source:
     """Find the model and read its config. No large file is downloaded until `fetch`."""
     text = os.fspath(model)
-    path = Path(text).expanduser()
+    path = local_path(text)
     if text and path.is_dir():
         folder = _snapshot(path.resolve())
         _require_targets(folder)
@@ -60,79 +61,114 @@ def locate(model: str | os.PathLike[str]) -> Source:
     hub_id = _HUB_ID.fullmatch(text)
     if not hub_id or isinstance(model, os.PathLike):
         raise OctavoError(f"There is no folder {text!r}. Give a model's folder, or a Hub id such as owner/name.")
-    folder = _download(hub_id["repo"], hub_id["revision"], _DESCRIPTIONS)
-    config = _config(folder, text)
-    return Source(folder, hub_id["repo"], folder.name, config, _list(folder))
+    return _locate_on_hub(hub_id["repo"], hub_id["revision"], text)
+
+
+def _locate_on_hub(repo: str, revision: str | None, shown: str) -> Source:
+    try:
+        [config] = hub.download(repo, revision, ["config.json"])
+    except hub.AbsentError as no_config:
+        try:
+            [config] = hub.download(repo, revision, [ADAPTER_CONFIG])
+        except hub.AbsentError:
+            raise no_config from None
+    folder = config.parent  # The cache names it after the commit.
+    source = Source(folder, repo, folder.name, _config(folder, shown), _list(folder))
+    try:
+        source = with_listing(source)
+    except OctavoError:
+        log.info("Only the cached files of %s are used, because the Hub is switched off or did not answer.", repo)
+        return source
+    download(source, [name for name in _DESCRIPTIONS if name in source.listed])
+    return source
+
+
+def with_listing(source: Source) -> Source:
+    """With all the files that a Hub model has. If the Hub does not give them, the error says why."""
+    if source.revision is None or source.remote:
+        return source
+    remote = hub.list_files(source.name, source.revision)
+    return replace(source, listed=tuple(sorted(remote)), remote=remote)
 
 
 def fetch(source: Source, weights: bool = True) -> Source:
     """Download one set of weights and the side files, unless they are on disk already."""
     if source.revision is None:
-        for name in filter(_NEEDED.fullmatch, side_files(source.listed) if weights else ()):
+        for name in filter(LOADER_FILES.fullmatch, source.listed if weights else ()):
             require_pulled(source.folder / name)
         return source
-    from huggingface_hub import HfApi, constants
-
-    try:
-        info = HfApi().model_info(source.name, revision=source.revision, files_metadata=True)
-    except Exception as error:  # Weights that the cache lacks are reported when it is opened.
-        log.info("The Hub did not answer (%s), so only the cached files are used.", summary(error))
-        return source
-    sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
-    wanted = side_files(tuple(sizes))
-    if weights and (entry := weight_entry(sizes) or (GGUF_FILE in sizes and GGUF_FILE)):
-        download(source, [entry])
-        wanted += weight_files(source.folder, entry)
-    missing = [name for name in wanted if not (source.folder / name).exists()]
-    needed, free = sum(sizes.get(name, 0) for name in missing), shutil.disk_usage(source.folder).free
-    if needed > free:
-        raise OctavoError(
-            f"Downloading {source.name} needs {size_text(needed)}, and {constants.HF_HUB_CACHE} has {size_text(free)} "
-            "free. Free some space, or set HF_HOME to a larger disk."
-        )
-    if missing:
-        _download(source.name, source.revision, missing, show=console.is_terminal)
-    return Source(source.folder, source.name, source.revision, source.config, tuple(sorted(sizes)))
+    if not (source.weights or GGUF_FILE in source.listed):
+        source = with_listing(source)  # The cache alone will not do.
+    wanted = []
+    if weights and (entry := source.weights or (GGUF_FILE in source.listed and GGUF_FILE)):
+        download(source, [entry] if entry.endswith(".json") else [])
+        wanted = weight_files(source.folder, entry)
+    # Side files name others, so this goes on until none is missing.
+    while missing := _missing(source, wanted + side_files(source.folder, source.listed)):
+        download(source, missing)
+    return source
 
 
 def download(source: Source, names: list[str]) -> None:
-    _download(source.name, source.revision, names)
+    """Files of a Hub model, once it is clear that the cache has room for all of them."""
+    if not (missing := _missing(source, names)):
+        return
+    needed = sum(source.remote[name].size for name in missing if name in source.remote)
+    if needed > (free := shutil.disk_usage(source.folder).free):
+        raise OctavoError(
+            f"Downloading {source.name} needs {size_text(needed)}, and {source.folder.parents[2]} has "
+            f"{size_text(free)} free. Free some space, or set HF_HOME to a larger disk."
+        )
+    if needed and any(map(may_be_loaded, missing)):
+        log.info("Downloading %s of %s.", size_text(needed), source.name)
+    hub.download(source.name, source.revision, missing)
 
 
-def weight_entry(names: Collection[str]) -> str | None:
-    """The file that holds or lists the weights. msmodelslim and AutoGPTQ have names of their own for it."""
-    others = [name for name in names if re.fullmatch(r"(quant_model_weight|gptq_model)(?!.*-of-)[^/]*", name)]
-    endings = ".safetensors.index.json", ".safetensors"
-    usable = [*WEIGHT_FILES, *(name for ending in endings for name in sorted(others) if name.endswith(ending))]
-    return next((name for name in usable if name in names), None)
+def _missing(source: Source, names: list[str]) -> list[str]:
+    return [name for name in names if not (source.folder / name).exists()]
 
 
-def weight_files(folder: Path, entry: str) -> list[str]:
-    """The files that an entry stands for."""
-    if not entry.endswith(".json"):
-        return [entry]
-    index = read_json(folder / entry).get("weight_map")
-    if not isinstance(index, dict) or not index or not all(isinstance(name, str) for name in index.values()):
-        raise OctavoError(f"{folder / entry} has no usable weight_map. Download it again.")
-    for name in index.values():
-        if Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
-            raise OctavoError(f"{folder / entry} names {name!r}, outside the model's folder. Use a sound copy.")
-    return sorted(set(index.values()))
+def refuse_adapter(source: Source, quantized: bool = False) -> None:
+    """transformers applies an adapter that lies beside the weights, so the weights alone are another model."""
+    if ADAPTER_CONFIG not in source.listed:
+        return
+    if any(name in source.listed for name in ADAPTER_WEIGHTS):
+        remedy = f"To use the base model alone, move {ADAPTER_CONFIG} and the adapter's weights elsewhere."
+        raise OctavoError(
+            f"{source.name} holds a PEFT adapter beside its weights, and Octavo does not apply adapters. {_MERGE} "
+            f"{remedy}"
+        )
+    # The first release copied this file into checkpoints, and those must still open.
+    if not quantized:
+        raise OctavoError(
+            f"{source.name} holds {ADAPTER_CONFIG} without the adapter's weights. If they are merged into the model "
+            "already, delete that file. If not, merge them with PEFT's merge_and_unload(), and give the merged model."
+        )
 
 
-def side_files(names: tuple[str, ...]) -> list[str]:
-    """All but weights, folders with another copy of them (onnx/, checkpoint-500/), and hidden files such as .env."""
-    # The numbered folders of sentence-transformers, such as 2_Dense, are part of the model.
-    copies = {
-        PurePosixPath(name).parts[0] for name in names if _WEIGHTS.search(name) and not re.match(r"\d+_.*/", name)
-    }
-    visible = (name for name in names if name == ".gitattributes" or "/." not in f"/{name}")
-    return [name for name in visible if PurePosixPath(name).parts[0] not in copies]
+def unused_weights(source: Source) -> list[str]:
+    """The files that hold another set of weights than the one that is read."""
+    entry = source.weights or GGUF_FILE
+    indexed = entry.endswith(".json")
+    if indexed and not (source.folder / entry).is_file():
+        return []  # Without the index, a shard of this set cannot be told from one of another.
+    used = {entry, *weight_files(source.folder, entry)}
+    return [name for name in source.listed if may_be_loaded(name) and name not in used]
+
+
+def weights_note(source: Source) -> list[str]:
+    if not (others := unused_weights(source)):
+        return []
+    entry = source.weights or GGUF_FILE
+    return [f"{Path(source.name).name} has more than one set of weights. {entry} is used, and not {some(others)}."]
 
 
 @contextmanager
 def readable(source: Source) -> Iterator[Path]:
     """A folder that transformers can read the config and the tokenizer from."""
+    for path in source.folder.glob("*.json"):
+        if LOADER_FILES.fullmatch(path.name):
+            require_small(path)
     if not any(map(is_marked, source.folder.glob("*"))):
         yield source.folder
         return
@@ -156,7 +192,7 @@ def _snapshot(folder: Path) -> Path:
 
 def _require_targets(folder: Path) -> None:
     for path in folder.iterdir():
-        if _NEEDED.fullmatch(path.name) and not path.exists():
+        if (LOADER_FILES.fullmatch(path.name) or may_be_loaded(path.name)) and not path.exists():
             raise OctavoError(
                 f"{path} is a link to a file that is not there. Copy the model again with `cp -rL`, or mount the whole "
                 "of the Hub's cache."
@@ -175,8 +211,8 @@ def _list(folder: Path) -> tuple[str, ...]:
 def _config(folder: Path, shown: str) -> dict[str, Any]:
     if (folder / "config.json").is_file():
         return _bounded(read_json(folder / "config.json"), shown)
-    if (folder / "adapter_config.json").is_file():
-        raise OctavoError(f"{shown} is an adapter. Merge it into its base model, and give the merged model.")
+    if (folder / ADAPTER_CONFIG).is_file():
+        raise OctavoError(f"{shown} is an adapter. {_MERGE}")
     raise OctavoError(f"{shown} has no config.json. Give a model in the Hugging Face layout.")
 
 
@@ -190,34 +226,3 @@ def _bounded(config: dict[str, Any], shown: str) -> dict[str, Any]:
                 f"{key} in the config of {shown} is over the limit of {MAX_MODULES:,}. Repair the config."
             )
     return config
-
-
-def _download(repo: str, revision: str | None, names: list[str], show: bool = False) -> Path:
-    # Imported here because `plan` on a local config must answer within a second.
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
-    from huggingface_hub.utils import tqdm
-
-    class Bar(tqdm):
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **{**options, "leave": False, "disable": not show})
-
-    patterns = [re.sub(r"[*?[]", r"[\g<0>]", name) for name in names]
-    try:
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns, tqdm_class=Bar))
-    except GatedRepoError:
-        raise OctavoError(
-            f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then log in with `hf auth login`."
-        ) from None
-    except RevisionNotFoundError:
-        raise OctavoError(f"{repo} has no revision {revision!r}. Give a branch, tag or commit that it has.") from None
-    except RepositoryNotFoundError:
-        raise OctavoError(
-            f"{repo} is neither a folder nor a model on the Hub. Check the spelling; for a private model, log in with "
-            "`hf auth login`."
-        ) from None
-    except Exception as error:  # The Hub client passes on its HTTP library's errors, which share no base class.
-        raise OctavoError(
-            f"{repo} is not a folder, and could not be downloaded ({summary(error)}). Check the name, your access to "
-            "it and the connection, then run again."
-        ) from None

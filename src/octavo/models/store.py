@@ -6,23 +6,24 @@ import os
 import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
-from huggingface_hub import HfApi
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from octavo.errors import OctavoError, damaged, some, summary
 from octavo.files import read_json, require_pulled
+from octavo.models import hub
+from octavo.models.folder import WEIGHT_FILES, weight_entry, weight_files
 from octavo.models.pickles import unpickle
-from octavo.models.source import WEIGHT_FILES, Source, download, weight_entry, weight_files
+from octavo.models.source import Source, download
 
+MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -113,7 +114,8 @@ Store = dict[str, Stored]
 
 def open_store(folder: Path) -> Store:
     """Check every weight file's header, and list the tensors."""
-    entry = weight_entry([path.name for path in folder.iterdir() if path.exists()])
+    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    entry = weight_entry([path.name for path in folder.iterdir() if path.exists()], config)
     if entry is None:
         raise OctavoError(f"{folder} has no weights: none of {', '.join(WEIGHT_FILES)}. Download the model again.")
     index = read_json(folder / entry)["weight_map"] if (names := weight_files(folder, entry)) != [entry] else {}
@@ -132,22 +134,25 @@ def open_store(folder: Path) -> Store:
 
 def hub_store(source: Source) -> Store:
     """A Hub model's tensors, from the cache or else from their headers alone, in which case they cannot be read."""
-    with suppress(OctavoError):
+    entry = source.weights or WEIGHT_FILES[0]
+    download(source, [entry] if entry.endswith(".json") else [])
+    files = weight_files(source.folder, entry)
+    if all((source.folder / name).exists() for name in files):
         return open_store(source.folder)
+    with ThreadPoolExecutor(hub.PARALLEL_DOWNLOADS) as pool:
+        return {stored.name: stored for listed in pool.map(partial(_list_remote, source), files) for stored in listed}
+
+
+def _list_remote(source: Source, name: str) -> list[Remote]:
+    read = partial(hub.read_start, source.name, source.revision or "", name)
     try:
-        entry = weight_entry(source.listed) or WEIGHT_FILES[0]
-        if entry.endswith(".json"):
-            download(source, [entry])
-        files = weight_files(source.folder, entry)
-        with ThreadPoolExecutor(8) as pool:
-            read = partial(HfApi().parse_safetensors_file_metadata, source.name, revision=source.revision)
-            headers = dict(zip(files, pool.map(read, files), strict=True))
-        return {
-            name: Remote(source.folder / file, name, tuple(one.shape), _DTYPES[one.dtype], None, text=header.metadata)
-            for file, header in headers.items()
-            for name, one in header.tensors.items()
-        }
-    except Exception as error:  # The Hub client passes on its HTTP library's errors, which share no base class.
+        if not name.endswith(".safetensors") or (size := int.from_bytes(read(8), "little")) > MAX_HEADER_BYTES:
+            raise ValueError(f"{name} has none")
+        header = json.loads(read(8 + size)[8:])
+        text = header.get("__metadata__") or {}
+        listed = _tensors(source.folder / name, header, 0)
+        return [Remote(stored.file, stored.name, stored.shape, stored.dtype, None, text=text) for stored in listed]
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise OctavoError(
             f"The safetensors headers of {source.name} could not be read ({summary(error)}). Download the model with "
             f"`hf download {source.name}`, then run again."
@@ -177,6 +182,11 @@ def list_file(path: Path) -> list[Stored]:
             start = file.tell()
     except SafetensorError as error:
         raise damaged(path, summary(error)) from None
+    return _tensors(path, header, start)
+
+
+def _tensors(path: Path, header: dict[str, Any], start: int) -> list[Stored]:
+    """Those that a safetensors header lists. Their data begins at the byte `start`."""
     header.pop("__metadata__", None)
     if unknown := sorted({item["dtype"] for item in header.values()} - _DTYPES.keys()):
         raise OctavoError(f"{path} holds tensors of type {some(unknown)}. Start from the 16-bit or 32-bit original.")

@@ -60,6 +60,11 @@ class Walker:
         embedding.forward = partial(embed, embedding, lambda rows: table.take(rows.tolist()))
         # Some models send the tokens to wherever the table is.
         embedding.weight = nn.Parameter(torch.empty(0, 0, device=model.device), False)
+        # transformers takes a model's device from its first parameter, which may be in a tower that is left empty.
+        path = model.blocks[0].split(".")
+        for depth in range(len(path)):
+            outer = self._shell.get_submodule(".".join(path[:depth]))
+            outer.register_parameter("_device_marker", nn.Parameter(torch.empty(0, device=model.device), False))
         self._slices: dict[int, Tensor] = {}
         self._last: tuple[list[list[int]], Any]
 

@@ -157,7 +157,7 @@ def _round(
         return found
 
     # int8 codes serve W8A16 as they are, but FP8's do not.
-    if recipe.max_kl and recipe.scheme == "fp8":
+    if job.budget_uses_w8a16 and recipe.scheme == "fp8":
         yield from patiently(stream, partial(rounded, dict.fromkeys(layers, Scheme("w8a16")))).items()
     found = patiently(stream, partial(rounded, {name: layer.scheme for name, layer in layers.items()}))
     if recipe.steps and stream and found:

@@ -101,7 +101,7 @@ def _ladder(job: Job, stores: list[Store], work: Workspace, room: int, step: Ste
     roundings: dict[str, dict[tuple[str, bool], Substitute]] = {}
     for index, store in enumerate(stores):
         for layer in job.layers_of(index).values():
-            ways = {False: layer} | ({True: replace(layer, scheme=GENTLE)} if layer.scheme.name != "w8a16" else {})
+            ways = {False: layer} | ({True: replace(layer, scheme=GENTLE)} if job.budget_uses_w8a16 else {})
             group = fused_group(layer.module)
             roundings[layer.module] = {
                 (group, moved): partial(_layer, store, way, job.model.device) for moved, way in ways.items()

@@ -15,14 +15,15 @@ from octavo.files import sha256
 from octavo.formats.base import Layer, Plan
 from octavo.formats.catalogue import FORMATS, require_fit
 from octavo.formats.checkpoint import cache_scales, open_weights
-from octavo.manifest import Conversion, Manifest
+from octavo.manifest import Conversion, ConversionStep, Manifest
 from octavo.measure.sameness import compare
 from octavo.models.families import fused_group
-from octavo.models.model import Model, weight_paths
-from octavo.models.source import locate
+from octavo.models.model import Model, refuse_strays, weight_paths
+from octavo.models.side_checks import require_sound_files
+from octavo.models.source import locate, weights_note
 from octavo.models.views import Quantized
 from octavo.pipeline import layers, needs, output, shards
-from octavo.pipeline.job import Job, identity, in_dtype
+from octavo.pipeline.job import Job, identity, in_dtype, with_fingerprint
 from octavo.pipeline.sharding import block_contents, plan_shards
 from octavo.pipeline.workspace import Workspace, check_output, workspace
 from octavo.progress import Clock, log
@@ -55,7 +56,8 @@ def convert(
                 source = locate(checkpoint)
                 target = check_output(out, overwrite, source.folder, [source.folder / name for name in source.listed])
                 model, origin = open_weights(source)
-                job = _job(model, recipe)
+                require_sound_files(model.source)
+                job = with_fingerprint(_job(model, recipe))
             for note in job.notes + output.loader_notes(job):
                 log.warning("%s", note)
             with workspace(target, identity(job)) as work:
@@ -81,10 +83,12 @@ def _job(original: Model, recipe: Recipe) -> Job:
     }
     if not kept:
         raise OctavoError(f"No linear layer in the blocks of {model.source.name} is quantized. Quantize the original.")
+    if recipe.format != "gguf":
+        refuse_strays(model)
     kept = _one_size_for_each_group(kept)
     plan, contents = Plan(model, kept, cache), block_contents(model)
     require_fit(target, {layer.scheme for layer in kept.values()}, cache, plan)
-    notes = target.notes(plan)
+    notes = weights_note(model.source) + target.notes(plan)
     if floats := _dequantized(model, kept):
         notes.append(f"Written in float, as code times scale, because engines expect that of them: {some(floats)}.")
     recipe = recipe.model_copy(update={"kv_cache": "fp8" if cache else "none"})
@@ -122,16 +126,18 @@ def _run(job: Job, origin: str, work: Workspace, clock: Clock) -> Manifest:
         with clock("verify"):
             written, _ = open_weights(locate(work.model), job.model.kind)
             found = compare(job.model, written, job.layers, lambda: step("Comparing codes", reading / len(job.layers)))
-    source, floats = output.source_of(job.model), _dequantized(job.model, job.layers)
-    conversion = Conversion(source=source, source_format=origin, dequantized=floats, **found)  # type: ignore[arg-type]
+    source, floats = output.source_of(job.model, job.fingerprint), _dequantized(job.model, job.layers)
+    earlier = manifest.find(job.model.source.folder)
+    steps = [*(earlier.conversion_steps if earlier else []), ConversionStep(**job.recipe.model_dump())]
+    conversion = Conversion(source=source, source_format=origin, dequantized=floats, steps=steps, **found)  # type: ignore[arg-type]
     same = not conversion.scales_rounded and not floats and job.model.dtype == job.original.dtype
-    history = {"source": source, "recipe": None} | _history(job.model, same)
+    history = {"source": source, "recipe": None} | _history(job.model, earlier, same)
     return output.describe(job, work.model, hashes, clock.seconds, conversion=conversion, **history)
 
 
-def _history(model: Model, same: bool) -> dict[str, Any]:
+def _history(model: Model, earlier: Manifest | None, same: bool) -> dict[str, Any]:
     """How Octavo made the checkpoint, if it did. Its figures hold only for the same numbers."""
-    if not (earlier := manifest.find(model.source.folder)):
+    if not earlier:
         return {}
     recorded = {model.source.folder / name: file.sha256 for name, file in earlier.files.items()}
     same = same and all(recorded.get(path) == sha256(path) for path in weight_paths(model))

@@ -5,7 +5,6 @@ of the samples, and each stage is then scaled to the whole job. So no weight is 
 """
 
 import math
-import os
 import shutil
 import tempfile
 from collections import Counter, defaultdict
@@ -18,7 +17,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from octavo import devices
+from octavo import cores, devices
 from octavo.files import sha256
 from octavo.formats.base import Layer
 from octavo.measure import divergence, verify
@@ -48,7 +47,7 @@ def headers(source: Source) -> tuple[Source, Store]:
 
 
 def forecast(job: Job, target: Path, clock: Clock) -> dict[str, Any]:
-    memory, installed = needs.memory(job), os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    memory, installed = needs.memory(job), cores.memory()
     free = shutil.disk_usage(next(folder for folder in target.parents if folder.exists())).free
     device, seconds = job.model.device, None
     needed, had = (None, None) if device == devices.CPU else (needs.working_memory(job), devices.free_memory(device))

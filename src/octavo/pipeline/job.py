@@ -19,8 +19,10 @@ from octavo.methods import rotate, rtn
 from octavo.models import architecture, kinds
 from octavo.models.declared import is_quantized
 from octavo.models.families import Site, sites_in
-from octavo.models.model import Model, open_model, unused, weight_paths
-from octavo.models.source import Source, fetch
+from octavo.models.fingerprint import fingerprint
+from octavo.models.model import Model, open_model, refuse_strays, unused, weight_paths
+from octavo.models.side_checks import require_sound_files
+from octavo.models.source import Source, fetch, refuse_adapter, weights_note
 from octavo.models.store import Store, open_store
 from octavo.models.views import Changed, recast
 from octavo.pipeline import aim, layers
@@ -51,6 +53,7 @@ class Job:
     calibration: Samples | None = None
     budget: tuple[Samples, Samples] | None = None  # the texts to rank on and to stop on
     trial: verify.Trial | None = None
+    fingerprint: str | None = None  # of the source. A forecast reads no weights, and so has none.
 
     @property
     def format(self) -> Format:
@@ -65,6 +68,11 @@ class Job:
         """Whether blocks are worked on and saved one by one. Plain rounding is as quick as reading them back."""
         return bool(self.calibration or self.budget) or self.recipe.rotate != "none"
 
+    @property
+    def budget_uses_w8a16(self) -> bool:
+        """Whether an error budget moves layers to W8A16 first. Otherwise they go straight to float."""
+        return _budget_uses_w8a16(self.recipe)
+
     def nearest(self, weight: Tensor, scheme: Scheme, dtype: torch.dtype) -> QuantizedWeight:
         return rtn.quantize(weight, scheme, dtype, search=self.recipe.scales == "mse", narrow=self.format.narrow)
 
@@ -72,6 +80,10 @@ class Job:
         """A block's layers to quantize, by their names within it."""
         found = (self.layers[key] for key in self.contents[index] if key in self.layers)
         return {layer.module.removeprefix(f"{self.model.blocks[index]}."): layer for layer in found}
+
+
+def _budget_uses_w8a16(recipe: Recipe) -> bool:
+    return bool(recipe.max_kl) and recipe.scheme != "w8a16" and FORMATS[recipe.format].holds_mixes
 
 
 def download(source: Source) -> tuple[Source, Store]:
@@ -84,13 +96,16 @@ def prepare(
 ) -> Job:
     # What the config and the schemes alone rule out is refused before any download.
     _refuse_quantized(source)
+    refuse_adapter(source)
     recipe, advised = aim.choose(recipe, shapes.of(source)) if recipe.gpu else (recipe, [])
     if not recipe.ignore:
         aim.require_start(source, recipe)
     target, cache = FORMATS[recipe.format], recipe.kv_cache != "none"
-    schemes = {scheme_of(recipe)} | ({Scheme("w8a16", recipe.group_size)} if recipe.max_kl else set())
+    schemes = {scheme_of(recipe)} | ({Scheme("w8a16", recipe.group_size)} if _budget_uses_w8a16(recipe) else set())
     require_fit(target, schemes, cache)
     model = original = replace(in_dtype(_open(source, recipe, get), recipe.dtype), device=device)
+    if recipe.format != "gguf":  # GGUF holds only what llama.cpp loads.
+        refuse_strays(model)
     recipe, notes = resolve(model, recipe)
     r1 = None
     if recipe.rotate != "none":
@@ -100,7 +115,7 @@ def prepare(
     chosen, more = layers.choose(model, recipe)
     plan = Plan(model, {layer.key: layer for layer in chosen}, cache)
     require_fit(target, schemes, cache, plan)
-    if recipe.max_kl:
+    if _budget_uses_w8a16(recipe):
         # A budget may move any layer to w8a16.
         gentle = replace(plan, layers={key: replace(at, scheme=Scheme("w8a16")) for key, at in plan.layers.items()})
         require_fit(target, schemes, cache, gentle)
@@ -164,8 +179,11 @@ def _text_notes(texts: list[Text], length: int) -> list[str]:
 def _open(source: Source, recipe: Recipe, get: Callable[[Source], tuple[Source, Store]]) -> Model:
     kind = recipe.kind or kinds.detect(source)
     if source.revision:
-        architecture.build(source, kind or "generator")  # What cannot work is refused before the download.
+        # What cannot work is refused before the weights are downloaded.
+        architecture.build(source, kind or "generator")
+        require_sound_files(fetch(source, weights=False))
     source, store = get(source)
+    require_sound_files(source)
     if kind is None and "embed_tokens.weight" in store and "lm_head.weight" not in store:
         raise OctavoError(
             f"{source.name} is saved without a head, as embedders are, but its config says that it generates. Add "
@@ -175,7 +193,7 @@ def _open(source: Source, recipe: Recipe, get: Callable[[Source], tuple[Source, 
 
 
 def _model_notes(model: Model) -> list[str]:
-    notes = []
+    notes = weights_note(model.source)
     if stacked := [name for name, value in model.skeleton.named_parameters() if value.ndim == 3 and "experts" in name]:
         notes.append(f"These experts stay float, because Octavo does not know their layout: {some(stacked, 1)}.")
     if left := unused(model):
@@ -199,16 +217,22 @@ def transformed(job: Job, index: int) -> dict[str, str]:
     return {name: keys[name] for name in names}
 
 
+def with_fingerprint(job: Job) -> Job:
+    return replace(job, fingerprint=fingerprint(job.original.source))
+
+
 def identity(job: Job, portable: bool = False) -> str:
     """A digest of all that decides the blocks, so that only the same job continues from them.
 
-    If `portable`, copies of the model and the texts on other machines give the same.
+    If `portable`, copies of the model and the texts on other machines give the same. Otherwise the files' times count
+    too, because the fingerprint of a large model is taken from a sample.
     """
-    files = [(path, path.stat()) for path in weight_paths(job.model)]
+    files = [] if portable else [(path, path.stat()) for path in weight_paths(job.model)]
     parts = (
         [version(name) for name in ("octavo", "torch", "transformers")],
         job.model.source.config,
-        [(path.name, stat.st_size) if portable else (path, stat.st_size, stat.st_mtime_ns) for path, stat in files],
+        job.fingerprint,
+        [(path, stat.st_size, stat.st_mtime_ns) for path, stat in files],
         job.recipe.model_dump(exclude={"max_memory", "calib" if portable else "max_kl", *AIMS}),
         [samples and (samples.tokens, samples.types) for samples in (job.calibration, *(job.budget or ()))],
         job.shards,

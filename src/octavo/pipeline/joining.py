@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from octavo import devices
-from octavo.errors import OctavoError, explain, summary
+from octavo.errors import InternalError, OctavoError, explain, summary
 from octavo.launch import Launch
 from octavo.pipeline.world import ALONE, World
 from octavo.progress import log
@@ -81,7 +81,7 @@ class _Pulse:
     def leave(self, error: BaseException | None) -> None:
         self._last_word.acquire()
         said = error and (str(error) if isinstance(error, OctavoError) else f"{type(error).__name__}: {summary(error)}")
-        self._state = {"error": said, "status": getattr(error, "exit_status", OctavoError.exit_status)}
+        self._state = {"error": said, "status": getattr(error, "exit_status", InternalError.exit_status)}
         self._left.set()
         self._thread.join()
 

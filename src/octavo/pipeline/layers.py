@@ -14,7 +14,7 @@ from octavo.errors import OctavoError, some
 from octavo.formats import gguf
 from octavo.formats.base import Layer
 from octavo.formats.catalogue import FORMATS
-from octavo.models.families import ALWAYS_FLOAT, fused_group, is_routed
+from octavo.models.families import ALWAYS_FLOAT, fused_group, is_routed, sites_in
 from octavo.models.model import Model, linear_shape
 from octavo.recipe import Recipe, scheme_of
 from octavo.scheme import Scheme
@@ -43,12 +43,28 @@ def choose(model: Model, recipe: Recipe) -> tuple[list[Layer], list[str]]:
         raise OctavoError("--ignore leaves no layer to quantize. Narrow its patterns.")
     if recipe.static and not all(layer.scheme.static for layer in chosen):
         notes.append("The routed experts keep a scale for each token, because vLLM has no static kernel for them.")
+    if recipe.static and (unobserved := _unobserved(model, chosen)):
+        notes.append(f"These keep a scale for each token, because calibration does not reach them: {some(unobserved)}.")
+        dynamic = replace(scheme_of(recipe), static=False)
+        chosen = [replace(layer, scheme=dynamic) if layer.module in unobserved else layer for layer in chosen]
     # A misfit of Q8_0's own size has other remedies, which the format names.
     if recipe.group_size and (recipe.format, recipe.group_size) != ("gguf", gguf.BLOCK):
         _check_groups(chosen, recipe.group_size)
         if recipe.group_size not in ENGINE_GROUPS and recipe.scheme == "w8a16":
             notes.append(f"vLLM's usual GPU kernels take groups of 32, 64 or 128, not {recipe.group_size}.")
     return chosen, notes
+
+
+def _unobserved(model: Model, chosen: list[Layer]) -> list[str]:
+    """The layers that are no part of the family's description, such as cross-attention, and so get no statistics."""
+    assert model.family
+    observed = {
+        f"{block}.{reader}"
+        for block in model.blocks
+        for site in sites_in(model.family, model.skeleton.get_submodule(block))
+        for reader in site.readers
+    }
+    return [layer.module for layer in chosen if layer.module not in observed]
 
 
 def tables(model: Model, recipe: Recipe) -> list[str]:

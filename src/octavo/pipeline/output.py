@@ -16,8 +16,8 @@ from octavo.formats.naming import float_layers
 from octavo.manifest import MANIFEST, Budget, Experts, Manifest, Rounding, Tensors
 from octavo.methods.observe import MIN_TOKENS
 from octavo.models.declared import CONFIG_KEYS
+from octavo.models.folder import FORMAT_FILES, GGUF_FILE, side_files
 from octavo.models.model import Model, is_tied, weight_paths
-from octavo.models.source import FORMAT_FILES, GGUF_FILE, side_files
 from octavo.models.store import list_file
 from octavo.models.views import Changed
 from octavo.pipeline.job import Job, transformed
@@ -28,7 +28,7 @@ def copies(job: Job) -> dict[str, Path]:
     """The source's files that are copied, by their names in the output."""
     source = job.model.source
     ours = "config.json", MANIFEST, *FORMAT_FILES, *page.PLOTS
-    names = [name for name in side_files(source.listed) if name not in ours]
+    names = [name for name in side_files(source.folder, source.listed) if name not in ours]
     # Any letter case, because some file systems would take readme.md for our card.
     cards = [name for name in names if name.lower() == page.CARD.lower()]
     found = {name: source.folder / name for name in names if name not in cards}
@@ -58,6 +58,7 @@ def make_loadable(job: Job, folder: Path) -> None:
 def _config(job: Job) -> dict[str, Any]:
     """Edited as JSON: transformers 5 would rename keys such as rope_theta, which version 4 then misses in silence."""
     config = deepcopy(job.model.source.config)
+    config.pop("transformers_weights", None)  # It names the source's file.
     for part in [config, *(value for value in config.values() if isinstance(value, dict))]:
         for key in CONFIG_KEYS:
             part.pop(key, None)
@@ -82,6 +83,16 @@ def loader_notes(job: Job) -> list[str]:
     return [
         f"Do not load this checkpoint with {page.LOADERS[name]}: {why}. Use {others}." for name, why in found.items()
     ]
+
+
+def _loaders(job: Job) -> list[str]:
+    model, failing = job.model, faults(job.format, job.plan)
+    loaders = [name for name in job.format.loaders if name not in failing]
+    # Without its own files, sentence-transformers would have to guess the pooling or the prompt.
+    described = "modules.json" in model.source.listed or (model.kind == "reranker" and not model.head)
+    if "transformers" in loaders and model.kind != "generator" and described:
+        loaders.append("sentence-transformers")
+    return loaders
 
 
 def _account(job: Job) -> Tensors:
@@ -123,7 +134,7 @@ def _rounding(job: Job, reports: list[Report]) -> tuple[Rounding | None, list[st
     return Rounding(damped=damped, nearest=nearest, losses=losses), notes
 
 
-def source_of(model: Model) -> manifest.Source:
+def source_of(model: Model, fingerprint: str | None = None) -> manifest.Source:
     return manifest.Source(
         name=model.source.name,
         revision=model.source.revision,
@@ -131,6 +142,7 @@ def source_of(model: Model) -> manifest.Source:
         model_class=type(model.skeleton).__name__,
         family=model.family.name if model.family else None,
         weights_bytes=sum(path.stat().st_size for path in weight_paths(model)),
+        fingerprint=fingerprint,
     )
 
 
@@ -138,14 +150,17 @@ def history(job: Job, reports: list[Report], budget: Budget | None) -> dict[str,
     """The part of the manifest that says how the model was quantized."""
     rounding, notes = _rounding(job, reports)
     texts = job.calibration.sources if job.calibration else []
-    done = {"source": source_of(job.model), "recipe": job.recipe, "calibration": texts, "experts": _experts(reports)}
+    source = source_of(job.model, job.fingerprint)
+    done = {"source": source, "recipe": job.recipe, "calibration": texts, "experts": _experts(reports)}
     return done | {"rounding": rounding, "budget": budget, "notes": notes}
 
 
 def describe(job: Job, folder: Path, hashes: dict[str, str], seconds: dict[str, float], **facts: Any) -> Manifest:
     """Write the manifest and the card. `hashes` are those already known, and `facts` are fields of the manifest."""
     source, warnings = job.model.source, loader_notes(job)
-    used = {*weight_paths(job.model), *copies(job).values(), source.folder / "config.json"}
+    rewritten = ["config.json", source.weights or GGUF_FILE, *FORMAT_FILES]
+    rewritten += [MANIFEST, page.CARD] if MANIFEST in source.listed else []
+    used = {*weight_paths(job.model), *copies(job).values(), *(source.folder / name for name in rewritten)}
     schemes = {layer.stored: str(layer.scheme) for layer in job.layers.values()}
     schemes |= dict.fromkeys(float_layers(job.plan), "float")
     if job.model.head and job.model.stored_as[f"{job.model.head}.weight"] in job.tables:
@@ -161,8 +176,8 @@ def describe(job: Job, folder: Path, hashes: dict[str, str], seconds: dict[str, 
             name: manifest.File(bytes=path.stat().st_size, sha256=hashes.get(name) or sha256(path))
             for name, path in paths.items()
         },
-        files_left_out=[n for n in source.listed if source.folder / n not in used and not n.endswith(".index.json")],
-        loaders=[name for name in job.format.loaders if name not in faults(job.format, job.plan)],
+        files_left_out=[name for name in source.listed if source.folder / name not in used],
+        loaders=_loaders(job),
         notes=job.notes + facts.pop("notes", []) + warnings,
         seconds={stage: round(taken, 2) for stage, taken in seconds.items()},
         versions={name: version(name) for name in ("octavo", "torch", "transformers", "safetensors")},

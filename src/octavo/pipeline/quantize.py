@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from octavo import devices, progress, recipe_file
-from octavo.errors import OctavoError, explain
+from octavo.errors import OctavoError, SourceError, explain
 from octavo.kernels import choice
 from octavo.launch import launched
 from octavo.manifest import Budget, Manifest
 from octavo.measure import verify
 from octavo.models.source import locate
 from octavo.pipeline import blocks, budget, forecast, gate, needs, output, parts, shards
-from octavo.pipeline.job import Job, download, identity, prepare
+from octavo.pipeline.job import Job, download, identity, prepare, with_fingerprint
 from octavo.pipeline.joining import joined
 from octavo.pipeline.workspace import Workspace, check_output, workspace
 from octavo.pipeline.world import World
@@ -78,6 +78,7 @@ def _quantize(
         inputs = [*texts, *(source.folder / name for name in source.listed)]
         target = check_output(out, overwrite or dry_run, source.folder, inputs)
         job = prepare(source, recipe, verified, forecast.headers if dry_run else download, device)
+        job = job if dry_run else with_fingerprint(job)
         hardware = _meet(job, world)
     notes = job.notes + output.loader_notes(job) + needs.memory_notes(job)
     if world.leads:
@@ -86,10 +87,12 @@ def _quantize(
             log.warning("%s", note)
     if dry_run:
         return world.by_lead(lambda: {**forecast.forecast(job, target, clock), "notes": notes})
-    with workspace(target, identity(job), world) as work:
+    with workspace(target, started_as := identity(job), world) as work:
         try:
             record = _run(job, work, clock, hardware)
             if record:
+                if identity(job) != started_as:
+                    raise SourceError(f"{source.name} changed during the run. Let its training finish, and run again.")
                 work.publish(overwrite)
         finally:
             if world.leads:

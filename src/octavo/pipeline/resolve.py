@@ -36,7 +36,7 @@ def resolve(model: Model, recipe: Recipe) -> tuple[Recipe, list[str]]:
     recipe = recipe.model_copy(update=done)
     if recipe.calib and not needs_data(recipe):
         notes.append("--calib was not used: rounding to nearest without smoothing needs no data.")
-        recipe = recipe.model_copy(update={"calib": ()})
+        recipe = recipe.model_copy(update={"calib": (), "calib_columns": ()})
     if recipe.method != "rtn" and not recipe.calib:
         notes.append(
             f"The built-in text is too little for --method {recipe.method}. Give --calib text like yours, with "

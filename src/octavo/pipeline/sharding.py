@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from octavo.formats import ascend, gguf, mobilint
 from octavo.formats.base import Format, Plan
+from octavo.models.folder import GGUF_FILE
 from octavo.models.model import Model, is_tied, owners
-from octavo.models.source import GGUF_FILE
 
 # One shard is in memory while the one before is written.
 SHARD_BYTES = 256 << 20

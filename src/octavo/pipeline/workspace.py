@@ -2,16 +2,18 @@
 
 OUT.partial/
     octavo-work.txt            which job this is
-    model/                     becomes OUT, in one rename
+    model/                     becomes OUT in one rename or, if OUT exists, moves into it file by file
     activations-N-RofS.f32     the calibration samples of rank R of S, as they enter block N
     block-N-RofS.safetensors   what that rank made of block N, until it is in a shard
     block-N-RofS.json          its report; S of them mark the block as done
     budget.json                what --max-kl moved
-    replaced/                  the earlier OUT, for the instant between two renames
+    replacement.json           the journal of that move, while it is under way
+    earlier/                   the files of the checkpoint that it replaces
 """
 
 import json
 import os
+import re
 import secrets
 import shutil
 import time
@@ -26,8 +28,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from octavo.errors import OctavoError, SourceError, summary
-from octavo.files import size_text
+from octavo.errors import OctavoError, SourceError
+from octavo.files import local_path, size_text
+from octavo.pipeline import replacing
 from octavo.pipeline.world import ALONE, World
 from octavo.progress import log
 
@@ -53,6 +56,10 @@ class Workspace:
     @property
     def budget(self) -> Path:
         return self.root / "budget.json"
+
+    @property
+    def journal(self) -> Path:
+        return self.root / "replacement.json"
 
     def activations(self, block: int) -> Path:
         return self.root / f"activations-{block}-{self.world.rank}of{self.world.size}.f32"
@@ -82,7 +89,11 @@ class Workspace:
                 whole = {name: value.contiguous() for name, value in tensors.items()}
                 save_file(whole, draft, {"format": "pt", **(header or {})})
             except SafetensorError as error:
-                raise OSError(summary(error)) from None
+                # The library gives the system's error number only in its message.
+                number = re.search(r"os error (\d+)", str(error))
+                if not number:
+                    raise
+                raise OSError(int(number[1]), os.strerror(int(number[1])), str(draft)) from None
             _sort_notes(draft)
 
     def size(self) -> int:
@@ -98,15 +109,36 @@ class Workspace:
 
     def keep_only(self, shards: Iterable[str]) -> None:
         """Remove config.json and all else that would let the work pass for a model."""
-        _empty(self.model, set(shards))
+        if not self.journal.exists():  # Undoing a replacement needs every file where the journal has it.
+            _empty(self.model, set(shards))
 
     def publish(self, overwrite: bool) -> None:
         for path in self.model.rglob("*"):
             sync(path)
         _require_vacant(self.out, overwrite)
-        if self.out.exists():
-            self.out.rename(self.root / "replaced")
-        self.model.rename(self.out)
+        if not self.out.exists():
+            self.model.rename(self.out)
+            return
+        replacement = replacing.plan(self.model, self.out)
+        self.note(self.journal, replacement)
+        try:
+            replacing.apply(replacement.moves(self.model, self.out, self.root / "earlier"))
+        finally:
+            self.settle_replacement()
+        shutil.rmtree(self.model)
+        for name, backup in replacement.renamed.items():
+            log.warning("%s would have been overwritten or read as part of the model, so it is now %s.", name, backup)
+
+    def settle_replacement(self) -> None:
+        """Put the earlier checkpoint back, if a replacement stopped part way."""
+        if self.journal.exists():
+            replacement = replacing.Replacement.model_validate_json(self.journal.read_bytes())
+            replacing.undo(replacement.moves(self.model, self.out, self.root / "earlier"))
+            replacing.drop_empty_folders(self.out, replacement)
+            self.journal.unlink()
+        # The first release moved the whole of an earlier output here, for the instant between two renames.
+        if (self.root / "replaced").exists() and not self.out.exists():
+            (self.root / "replaced").rename(self.out)
 
 
 def _sort_notes(path: Path) -> None:
@@ -123,18 +155,26 @@ def _sort_notes(path: Path) -> None:
 
 def check_output(out: str | os.PathLike[str], overwrite: bool, source: Path, inputs: Iterable[Path]) -> Path:
     """The output's real path, once it is clear that writing there can harm nothing."""
-    path = Path(out).expanduser().resolve()
+    path = Path(os.path.realpath(local_path(out)))
     if path.is_relative_to(source):
         raise OctavoError(
             f"{out} is in the source model's folder, which Octavo never writes to. Give -o another folder."
         )
-    # Replacing a folder deletes it, so it must hold nothing that this run reads or stands in.
-    for precious in (source, *(item.resolve() for item in inputs), Path.cwd(), Path.home()):
+    # Files in the output are replaced and the work folder is deleted, so neither may hold what this run reads.
+    for precious in (source, *(item.resolve() for item in inputs), Path.cwd(), local_path("~")):
         if precious.is_relative_to(path) or precious.is_relative_to(Workspace(path).root):
-            raise OctavoError(f"Writing to {out} would replace {precious}. Give -o a folder of its own.")
+            raise OctavoError(f"Writing to {out} could harm {precious}. Give -o a folder of its own.")
     if path.is_mount():
-        raise OctavoError(f"{out} is a mount point, which cannot be renamed into place. Give -o a folder inside it.")
+        raise OctavoError(f"{out} is a mount point, and Octavo works beside its output. Give -o a folder inside it.")
     _require_vacant(path, overwrite)
+    # The work folder is made beside the output.
+    parent = next(folder for folder in path.parents if folder.exists())
+    for folder in parent, *([path] if path.exists() else []):
+        if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+            raise OctavoError(
+                f"{out} cannot be written, because {folder} is not a folder that you may write to. Change its "
+                "permissions, or give -o another folder."
+            )
     return path
 
 
@@ -142,7 +182,9 @@ def _require_vacant(out: Path, overwrite: bool) -> None:
     if out.exists() and not out.is_dir():
         raise OctavoError(f"{out} is a file. Give -o a folder.")
     if out.exists() and not overwrite and any(out.iterdir()):
-        raise OctavoError(f"{out} already exists. Add --overwrite to replace it, or give -o another folder.")
+        raise OctavoError(
+            f"{out} already exists. Add --overwrite to replace the checkpoint in it, or give -o another folder."
+        )
 
 
 @contextmanager
@@ -190,16 +232,16 @@ def _held(work: Workspace, job: str) -> Iterator[None]:
     except Timeout:
         raise OctavoError(f"Another run is writing {work.out}. Wait for it, or give -o another folder.") from None
     try:
-        _restore(work)
+        work.settle_replacement()
         _begin(work, job)
         yield
     except SourceError:
         _empty(work.root, {_LOCK})
         raise
     finally:
-        _restore(work)
         # The model's folder is gone once it is published.
-        if work.model.exists() and (any(work.model.iterdir()) or any(work.root.glob("block-*.json"))):
+        has_work = work.model.exists() and (any(work.model.iterdir()) or any(work.root.glob("block-*.json")))
+        if has_work or work.journal.exists():
             log.info("The work so far is kept in %s; the same command continues from it.", work.root)
         else:
             # The marks go last, so that what a kill leaves is still known as ours.
@@ -219,14 +261,8 @@ def _begin(work: Workspace, job: str) -> None:
             log.info("Starting again: the work in %s is for another model or recipe.", work.root)
         _empty(work.root, {_LOCK, _JOB})
         marker.write_text(job)
-    shutil.rmtree(work.root / "replaced", ignore_errors=True)
+    shutil.rmtree(work.root / "earlier", ignore_errors=True)
     work.model.mkdir(exist_ok=True)
-
-
-def _restore(work: Workspace) -> None:
-    """Undo a replacement that stopped between its two renames."""
-    if (work.root / "replaced").exists() and not work.out.exists():
-        (work.root / "replaced").rename(work.out)
 
 
 def _empty(folder: Path, keep: set[str]) -> None:

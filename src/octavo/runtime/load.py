@@ -11,13 +11,13 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from octavo import devices
 from octavo.deploy import hardware
-from octavo.errors import OctavoError, some
+from octavo.errors import OctavoError, some, summary
 from octavo.files import read_json, size_text
 from octavo.formats.checkpoint import cache_scales, open_weights
 from octavo.kernels import choice
 from octavo.models.fill import fill, widen
 from octavo.models.model import Model, Substitute, linear_shape
-from octavo.models.source import Source, locate
+from octavo.models.source import Source, locate, weights_note
 from octavo.models.views import Quantized
 from octavo.progress import log
 from octavo.recipe import Kind
@@ -41,6 +41,8 @@ def open_checkpoint(source: Source, kind: Kind | None = None, device: torch.devi
     """The checkpoint, with its quantized layers on our kernels where they have the scheme."""
     choice.chosen()  # It can refuse, which it should do before any download.
     model, _ = open_weights(source, kind)
+    for note in weights_note(model.source):
+        log.warning("%s", note)
     substitutes: dict[str, Substitute] = {}
     lacking: dict[str, list[str]] = {}
     for parameter, key in model.stored_as.items():
@@ -112,7 +114,10 @@ def assemble(model: Model) -> PreTrainedModel:
 
     settings = model.source.folder / "generation_config.json"
     if model.head and settings.is_file():
-        whole.generation_config = GenerationConfig.from_dict(read_json(settings))
+        try:
+            whole.generation_config = GenerationConfig.from_dict(read_json(settings))
+        except (ValueError, TypeError) as error:
+            raise OctavoError(f"transformers refuses {settings} ({summary(error)}). Repair that file.") from None
     whole.save_pretrained = _refuse_to_save  # type: ignore[method-assign]
     return whole
 

@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from octavo.errors import OctavoError, some
+from octavo.files import local_path
 from octavo.texts import documents, records, tables
 from octavo.texts.reading import field_name
 
@@ -29,7 +30,7 @@ class Collection:
 
 
 def read(folder: str | os.PathLike[str], limit: int | None) -> Collection:
-    root = Path(folder).expanduser()
+    root = local_path(folder)
     if not os.fspath(folder) or not root.is_dir():
         raise OctavoError(f"There is no folder {os.fspath(folder)!r}. {_LAYOUT}")
     corpus, asked = (_find(root, f"{name}.jsonl", f"{name}.json") for name in ("corpus", "queries"))

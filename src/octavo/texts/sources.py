@@ -9,7 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from octavo.errors import OctavoError, needs_extra, summary
-from octavo.files import sha256
+from octavo.files import local_path, sha256
 from octavo.recipe import Recipe, split_count
 from octavo.texts import documents, records
 from octavo.texts.chats import Chat
@@ -68,7 +68,7 @@ def parse(entry: str) -> TextSource:
     name, count = split_count(entry)
     if count == 0:
         raise OctavoError(f"{entry} asks for no samples. Give a count of 1 or more.")
-    path = Path(name).expanduser()
+    path = local_path(name)
     if name == BUILT_IN:
         return TextSource(name, (documents.CALIBRATION,), count or 0)
     if name and path.exists():
