@@ -107,7 +107,7 @@ def quantize(
     vllm: Annotated[str | None, flag("VERSION", "vLLM's release. Default: the newest known.", WHERE)] = None,
     verify: Annotated[bool | None, Option("--verify/--no-verify", help="Reload and score the result. On.")] = None,
     overwrite: Annotated[
-        bool | None, Option("--overwrite/--no-overwrite", help="Replace DIR, once the new result is complete.")
+        bool | None, Option("--overwrite/--no-overwrite", help="Replace the checkpoint in DIR. Other files stay.")
     ] = None,
     dry_run: Annotated[
         bool | None, Option("--dry-run/--no-dry-run", help="Only forecast time, memory, disk and size.")
@@ -131,7 +131,7 @@ def quantize(
             settings["out"],
             chosen,
             verify=settings.get("verify"),
-            # A file that came from someone else must not both choose a folder and delete it.
+            # A file that came from someone else must not both choose a folder and replace what is in it.
             overwrite=settings.get("overwrite", False) and (out is not None or bool(overwrite)),
             dry_run=settings.get("dry_run"),
             device=settings.get("device"),
@@ -153,7 +153,7 @@ def convert(
     out: Annotated[str, Option("--out", "-o", metavar="DIR", help="The folder to write.")],
     format: Annotated[str, flag("NAME", f"One of {FORMATS}.")],
     dtype: Annotated[str | None, flag("DTYPE", DTYPE)] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace DIR, once the new result is complete.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the checkpoint in DIR. Other files stay.")] = False,
     as_json: Json = False,
 ) -> None:
     """Write a quantized model in another format, and prove that its codes are unchanged."""
