@@ -37,7 +37,7 @@ def test_a_kill_at_any_point_of_replacing_an_output(source, quantized, tmp_path,
     flags = ["--method", "gptq", "--samples", 3, "--seq-len", 32] if command == "quantize" else ["--format", "torchao"]
     untouched, arguments = tiny.snapshot(given), [given, "-o", out, "--overwrite", *flags]
     assert ranks.run(1, *arguments, command=command)[0].status == 0
-    expected = shards(out)
+    expected, names = shards(out), tiny.snapshot(out).keys()
 
     def reset():
         shutil.rmtree(out.parent)
@@ -58,7 +58,7 @@ def test_a_kill_at_any_point_of_replacing_an_output(source, quantized, tmp_path,
         [again] = ranks.run(1, *arguments, command=command)
         assert again.status == 0, again.stderr
         assert shards(out) == expected and list(out.parent.iterdir()) == [out] and octavo.check(out)["ok"]
-        assert tiny.snapshot(out).keys() == earlier.keys() | {"notes/mine.txt"}
+        assert tiny.snapshot(out).keys() == names | {"notes/mine.txt"}
         reset()
 
 

@@ -61,7 +61,6 @@ def test_every_format_reloads_as_the_model(original, out, monkeypatch, model_typ
         ("llama", {"format": "gguf", "scheme": "fp8"}, "fp8. Use --format compressed-tensors or torchao."),
         ("llama", {"format": "gguf", "group_size": 16}, "no layout for w8a16-g16"),
         ("llama", {"format": "torchao", "static": True}, "Use --format compressed-tensors or ascend."),
-        ("llama", {"format": "torchao", "max_kl": 0.01}, "a mix of w8a16 and w8a8"),
         ("llama", {"format": "ascend", "kv_cache": "fp8"}, "KV cache. Use --format compressed-tensors."),
         ("llama", {"format": "ascend", "scheme": "w8a16", "group_size": 32}, "no layout for w8a16-g32"),
         ("llama", {"format": "mobilint", "dtype": "bfloat16"}, "too coarse"),

@@ -13,7 +13,7 @@ import pytest
 import tiny
 from huggingface_hub import constants, file_download
 from huggingface_hub.utils import _http
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import octavo
 from octavo import OctavoError, Recipe
@@ -94,6 +94,14 @@ def test_offline_the_cache_of_transformers_is_enough(hub, quantized, out, monkey
     assert tiny.weights(out) == tiny.weights(quantized(scheme="fp8"))
     assert octavo.evaluate(out, samples=1)["ok"] and octavo.plan("a/b", "L4")["fits"] and octavo.check("a/b")["ok"]
     assert not hub.requests
+
+
+def test_offline_an_embedder_is_said_to_lack_its_pooling(hub, original, out, monkeypatch):
+    hub.files = tiny.snapshot(original("bert")) | {"modules.json": b"[]"}
+    AutoModel.from_pretrained("a/b"), AutoTokenizer.from_pretrained("a/b")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    octavo.quantize("a/b", out, FP8)
+    assert "may pool differently" in (out / "README.md").read_text()
 
 
 def test_offline_what_the_cache_lacks_is_named(hub, out, monkeypatch):

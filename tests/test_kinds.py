@@ -1,6 +1,7 @@
 """Embedders and rerankers: detected, verified by their own measures, and usable once loaded."""
 
 import itertools
+import json
 import re
 from pathlib import Path
 
@@ -43,6 +44,8 @@ def classifier(folder, model_type="bert", **changes):
 def test_an_embedder_is_verified_by_cosine(tmp_path, out, settings, pool):
     source = qwen_embedder(tmp_path / "source")
     tiny.add_pooling(source, **settings)
+    steps = json.loads((source / "modules.json").read_text())
+    (source / "modules.json").write_text(json.dumps([*steps, {"path": "2_Dense", "type": "models.Dense"}]))
     (source / "2_Dense").mkdir()
     (source / "2_Dense/model.safetensors").write_bytes(b"kept")
     record = octavo.quantize(source, out, Recipe(scheme="w8a16", ignore="layers.1.mlp"))

@@ -268,6 +268,12 @@ def test_a_traceback_that_has_lost_its_heading_or_its_indentation(read):
         ("vllm-1 exited with code 1", "exit-status"),
         ("      Exit Code:    255", "exit-status"),
         ("vllm-0   0/1   CrashLoopBackOff   5 (2m ago)", "exit-status"),
+        ("fish: Job 1, 'vllm serve m' terminated by signal SIGSEGV (Address boundary error)", "segmentation-fault"),
+        ("free(): invalid pointer", "aborted"),
+        ("double free or corruption (!prev)", "aborted"),
+        ("Memory access fault by GPU node-2 (Agent handle: 0x1) on address 0x7f. Reason: Unknown.", "aborted"),
+        ("thread '<unnamed>' panicked at src/lib.rs:1:1:", "aborted"),
+        ("python: symbol lookup error: libx.so: undefined symbol: foo", "shared-library"),
     ],
 )
 def test_a_process_that_ends_badly(read, line, expected):
@@ -280,6 +286,11 @@ def test_the_first_failure_is_the_root_cause(read):
     after_exception = read([*traceback(GAIERROR), DEAD, "Aborted (core dumped)", "vllm-1 exited with code 1"])
     assert ids(after_exception) == ["root-cause", "aborted"]
     assert ids(read([*STARTED, DEAD, *traceback("TimeoutError: RPC call timed out")])) == ["dead-worker", "root-cause"]
+
+
+def test_a_request_that_the_server_failed_is_shown(read):
+    result = read([*STARTED, SERVED.replace("200 OK", "500 Internal Server Error")])
+    assert "500 Internal" in finding(result, "other-error")["message"]
 
 
 def test_a_restart_does_not_excuse_a_crash(read):

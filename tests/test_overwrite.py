@@ -22,6 +22,7 @@ MINE = {
     "LICENSE": "My terms.",
     "optimizer.pt": "state",
     "my-q4.gguf": "Q4",
+    "2024_Experiments/model.safetensors": "an experiment",
     "older/config.json": "{}",
     "older/model.safetensors": "an earlier attempt",
 }
@@ -71,6 +72,7 @@ def test_what_is_in_the_way_is_renamed(cli, source, quantized, out):
     (source / "LICENSE").write_text("The model's terms.")
     card = (quantized() / "README.md").read_text() + "\nMy own words.\n"
     mine = {"README.md": card, "LICENSE": "Mine.", "probe.safetensors": "mine", "adapter_config.json": "{}"}
+    mine |= {"chat_template.jinja": "{{ edited }}", "dict.txt": "my words", "model.gguf": "my conversion"}
     tiny.write(shutil.copytree(quantized(), out), mine | {"LICENSE.bak": "Older."})
     result = cli("quantize", source, "-o", out, "--overwrite", "--scheme", "fp8")
     for name, text in mine.items():

@@ -83,11 +83,14 @@ PRIVATE = [
     *("train.jsonl", "train.json", "eval.txt", "train.py", "run.sh", "notes.md", "ds_config.json", "licenses.csv"),
     *("trainer_state.json", "all_results.json", "training_args.bin", "word2vec.model", "loss.png", "params.json"),
     *("wandb/run-1/files/config.yaml", "runs/May1/events.out.tfevents.1", "checkpoint-500/tokenizer.json"),
+    *("license_key.txt", "notices.jsonl.gz", "LICENSES.csv", "licenses/scan.jpeg", "01_Baseline/model.safetensors"),
     *("data/config.json", "data/LICENSE", "2_Dense/notes.txt", "archive/config.json", "helpers/unused.py"),
 ]
 NEEDED = {
     "LICENSE.txt": "",
     "MODEL_LICENSE": "",
+    "LICENSE-APACHE-2.0": "",
+    "Tongyi Qianwen LICENSE AGREEMENT": "",
     "Notice.md": "",
     "USE_POLICY.md": "",
     "THIRD_PARTY_NOTICES.txt": "",
@@ -115,7 +118,7 @@ def test_only_the_models_files_reach_the_checkpoint(cli, source, original, quant
     printed = cli("quantize", source, "-o", out, "--scheme", "fp8").stdout
     assert tiny.snapshot(out).keys() == tiny.snapshot(quantized()).keys() | NEEDED.keys()
     assert json.loads((out / "octavo.json").read_text())["files_left_out"] == sorted(PRIVATE)
-    assert re.search(r"Left out +2_Dense/, all_results.json, archive/, checkpoint-500/, .* more", printed)
+    assert re.search(r"Left out +01_Baseline/, 2_Dense/, LICENSES.csv, all_results.json, archive/, .* more", printed)
     assert "train." not in (out / "README.md").read_text()
 
     (out / "my-notes.txt").write_text("private")
@@ -143,15 +146,24 @@ def test_private_files_that_the_first_release_copied_may_be_deleted(source, out,
     assert damage.ids(octavo.check(out)) == ["file-missing"]
 
 
-@pytest.mark.parametrize("name", ["generation_config.json", "tokenizer_config.json", "special_tokens_map.json"])
-def test_what_check_would_fail_is_refused_before_the_work(source, quantized, tmp_path, out, name):
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("generation_config.json", '{"eos_token_id": 2,}'),
+        ("generation_config.json", '{"max_new_tokens": -1}'),
+        ("tokenizer_config.json", "[]"),
+        ("tokenizer.json", "{}"),
+        ("special_tokens_map.json", "{"),
+    ],
+)
+def test_what_check_would_fail_is_refused_before_the_work(source, quantized, tmp_path, out, name, text):
     checkpoint = damage.copy(quantized(), tmp_path / "checkpoint")
     for place in source, checkpoint:
-        (place / name).write_text('{"eos_token_id": 2,}')
+        (place / name).write_text(text)
     assert damage.ids(octavo.check(checkpoint)) == ["damaged-side-file"]
-    with pytest.raises(OctavoError, match=f"{name} is not valid JSON"):
+    with pytest.raises(OctavoError, match=name):
         octavo.quantize(source, out, FP8, verify=False)
-    with pytest.raises(OctavoError, match=f"{name} is not valid JSON"):
+    with pytest.raises(OctavoError, match=name):
         octavo.convert(checkpoint, out, "torchao")
     assert not list(tmp_path.glob("out*"))
 

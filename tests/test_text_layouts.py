@@ -515,3 +515,29 @@ def test_the_commands_take_columns_and_show_the_notes(cli, original, tmp_path, o
     assert "--text b.jsonl --text-columns copy" in (out / "README.md").read_text()
     with pytest.raises(OctavoError, match="Add --text"):
         octavo.evaluate(out, text_columns=["copy"])
+
+
+@pytest.mark.parametrize("ending", ["\n", "\n\n", "\r\r\n"])
+@pytest.mark.parametrize("header", ["text,label", "text,label,notes", "review,sentiment"])
+def test_a_label_that_is_a_fields_name_makes_no_header(tmp_path, header, ending):
+    rows = [header, "Loved it,pos", "It was bad.,neg", "Why,question", "It was good.,pos"]
+    (path := tmp_path / "a.csv").write_text("".join(row + ending for row in rows), newline="")
+    if header.startswith("review"):
+        with pytest.raises(OctavoError, match="only 'review', 'sentiment'"):
+            read(path)
+    columns = ["review"] if header.startswith("review") else []
+    assert read(path, columns=columns)[0] == ["Loved it", "It was bad.", "Why", "It was good."]
+
+
+def test_what_pandas_does_to_chats_and_to_numbers(tmp_path):
+    chat = [{"role": "user", "content": "What's that?"}, {"role": "assistant", "content": "A kite."}]
+    pandas.DataFrame({"messages": [chat]}).to_csv(tmp_path / "a.csv", index=False)
+    assert read(tmp_path / "a.csv") == ([said("user: What's that?", "assistant: A kite.")], [])
+    (tmp_path / "a.jsonl").write_text('{"text": 1984}\n{"text": NaN}\n{"text": "Emma"}\n')
+    assert read(tmp_path / "a.jsonl") == (["1984", "Emma"], [])
+
+
+def test_a_template_that_fails_is_bad_input(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "Hi", "completion": "Hello"}))
+    with pytest.raises(OctavoError, match="repair the template"):
+        read(path, tokenizer=with_template("{{ 1 / 0 }}"))

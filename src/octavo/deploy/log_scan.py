@@ -149,6 +149,8 @@ def _read_message(log: Scan, line: Line) -> None:
         _add_failure(log, entry)
         is_prose = _PROSE.match(entry.text) or _SENTENCE.search(text)
         log.is_log = log.is_log or not is_prose or bool(signatures.ANY_ENDING.match(entry.text))
+    elif signatures.SERVER_ERROR.search(text):
+        log.outlived.add(entry)
     elif line.level == "ERROR":
         (log.outlived if log.stop_request else log.error_lines).add(entry)
         log.is_log = log.is_log or not _PROSE.match(entry.text)

@@ -82,6 +82,9 @@ SIGNATURES = (
               "Add that to its environment.", "pip install torchao"),
     Signature("fp8-cache", "error", r"FP8 KV cache (on CPU requires|is not supported)",
               "This device has no FP8 cache.", "Add --kv-cache-dtype bfloat16."),
+    Signature("shared-library", "error", r"symbol lookup error: |error while loading shared libraries: ",
+              "A native library is missing, or was built for another version of torch or CUDA.",
+              "Install vLLM in a fresh environment."),
     Signature("port", "error", r"Address already in use", "Another program has the port.", "Choose another --port."),
     Signature("flags", "error", r"error: (unrecognized arguments|argument --)",
               "This release does not take one of the flags.", "Start from the planned command.", _PLAN),
@@ -143,27 +146,28 @@ SIGNATURES = (
 CRASHES = {
     11: Signature("segmentation-fault", "error",
                   r"Segmentation fault(?:$|:|  | \(core)|segmentation fault(?:  | \(core)|Segfault encountered"
-                  r"|segfault at |SIGSEGV(?: received|[:)]|$)",
+                  r"|segfault at |SIGSEGV(?: received|[:)]|$| \()",
                   "Native code crashed, often because a library was built for another version of torch or CUDA.",
                   "Install vLLM in a fresh environment. PYTHONFAULTHANDLER=1 shows where it crashes."),
     4: Signature("illegal-instruction", "error",
                  r"Illegal instruction(?:$|:|  | \(core)|illegal hardware instruction|trap invalid opcode"
-                 r"|SIGILL(?: received|[:)]|$)",
+                 r"|SIGILL(?: received|[:)]|$| \()",
                  "vLLM or torch was built for instructions that this CPU lacks, such as AVX-512.",
                  "Use a build for this CPU, or build vLLM on this machine."),
     7: Signature("bus-error", "error",
-                 r"Bus error(?:$|:|  | \(core)|bus error(?:  | \(core)|SIGBUS(?: received|[:)]|$)",
+                 r"Bus error(?:$|:|  | \(core)|bus error(?:  | \(core)|SIGBUS(?: received|[:)]|$| \()",
                  "Shared memory ran out, or a weight file changed while it was mapped.",
                  "In a container, add --ipc=host or a larger --shm-size."),
     9: Signature("out-of-memory", "error",
                  r"Killed(?<!\wKilled)(?:$|  |: 9)| killed  |Killed process \d|OOMKilled(?!\W+false)|oom[-_]kill(?!_)"
-                 r"|OOM killer\.|Out Of Memory|SIGKILL[:)]",
+                 r"|OOM killer\.|Out Of Memory|SIGKILL(?:[:)]| \()",
                  "The process was killed, most often because the host or its container ran out of memory.",
                  "Raise the memory limit, or lower --max-num-seqs or --max-model-len. On a CPU, lower "
                  "--kv-cache-memory-bytes.", _PLAN),
     6: Signature("aborted", "error",
                  r"Aborted(?:$|  | \(core)|abort(?:  | \(core)|terminate called |Fatal Python error: |\(core dumped\)"
-                 r"|SIGABRT(?: received|[:)]|$)",
+                 r"|SIGABRT(?: received|[:)]|$| \()|(?:free|malloc|realloc|munmap_chunk)\(\): [a-z]"
+                 r"|double free or corruption|stack smashing detected|Memory access fault by GPU|' panicked at ",
                  "Native code gave up, and the lines around this one usually say why.",
                  "Run again with --enforce-eager and PYTHONFAULTHANDLER=1 to see where."),
 }
@@ -195,6 +199,7 @@ VAGUE = re.compile(r"CancelledError|BrokenPipeError|EOFError|ExceptionGroup|Syst
 
 LAUNCH = re.compile(r"server version \d|non-default args: |Initializing an? (?:V\d )?LLM engine")
 ENGINE_READY = re.compile(r"init engine \(profile|^Supported[ _]tasks: ")
+SERVER_ERROR = re.compile(r'"POST /\S* HTTP/[\d.]+" 500')
 STATISTICS = re.compile(r"Avg prompt throughput: ")
 FINISHED = re.compile(r"Processed prompts: 100%|Avg latency: \d|Throughput: [\d.]+ requests/s")
 # An engine core also gets SIGTERM when its server crashes, so only its SIGINT shows a request.

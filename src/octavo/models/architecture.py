@@ -108,8 +108,8 @@ def tokenizer(source: Source) -> PreTrainedTokenizerBase:
         raise
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise OctavoError(
-            f"The tokenizer of {source.name} does not load ({summary(error)}). Put tokenizer.json and "
-            "tokenizer_config.json in the model's folder."
+            f"The tokenizer of {source.name} does not load ({summary(error)}). Check that its folder has "
+            "tokenizer.json and tokenizer_config.json, and that those and any chat template are sound UTF-8."
         ) from None
     return found
 

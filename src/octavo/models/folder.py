@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from octavo.errors import OctavoError
-from octavo.files import read_json, read_json_list
+from octavo.files import front_matter, read_json, read_json_list
 
 # In the order of transformers' preference.
 WEIGHT_FILES = (
@@ -52,11 +52,12 @@ LOADER_FILES = re.compile(
 )
 # vLLM's --chat-template takes any file.
 _TEMPLATES = re.compile(r"([\w-]*templates?/)?[^/.][^/]*\.jinja2?")
+_NOTICE = r"(LICEN[CS]ES?|NOTICES?|COPYING|COPYRIGHT|ATTRIBUTIONS?|USE[-_]POLICY|TERMS[-_]OF[-_]USE)"
+# Only in capitals may the word have others beside it: LICENSE-MODEL is a licence, and license_key.txt is not.
 _NOTICES = re.compile(
-    r"(?i)([^/.][^/]*[-_. ])?(licen[cs]es?|notices?|copying|copyright|attributions?|use[-_]policy|terms[-_]of[-_]use)"
-    r"([-_. ][^/]*)?|licen[cs]es/[^/.][^/]*|readme(\.source)?\.md|citation\.(cff|bib)|\.gitattributes"
+    rf"((?i:{_NOTICE})|([\w -]+[-_ ])?{_NOTICE}([-_ ][\w -]+)?(\.[A-Z\d][A-Z\d.-]*)?|LICEN[CS]ES/\w[\w.+-]*)"
+    r"(?i:\.txt|\.md|\.rst|\.pdf|\.html)?|(?i:readme(\.source)?\.md)|CITATION\.(cff|bib)|\.gitattributes"
 )
-_DATA_OR_CODE = ".py", ".ipynb", ".sh", ".json", ".jsonl", ".csv", ".tsv", ".parquet", ".log", ".png", ".jpg"
 # The files whose `auto_map` transformers reads.
 _AUTO_MAPS = re.compile(r"((tokenizer|(video_)?(pre)?processor)_)?config\.json")
 
@@ -97,17 +98,14 @@ def side_files(folder: Path, names: Collection[str]) -> list[str]:
 
     Some are named in others, so the list can grow as those are downloaded.
     """
-    chosen = {name for name in names if LOADER_FILES.fullmatch(name) or _TEMPLATES.fullmatch(name) or _is_notice(name)}
+    chosen = {name for name in names if any(kind.fullmatch(name) for kind in (LOADER_FILES, _TEMPLATES, _NOTICES))}
+    licence = front_matter(folder / "README.md").get("license_link")
+    chosen.update(name for name in names if licence in (name, f"./{name}"))
     chosen.update(module_files(folder, names))
     classes = [str(module.get("type")) for module in _sentence_transformers_modules(folder, names)]
     for name in filter(_AUTO_MAPS.fullmatch, names):
         classes += _custom_classes(folder / name)
     return sorted(chosen | _custom_code(folder, names, classes))
-
-
-def _is_notice(name: str) -> bool:
-    """A data set about licences is not one."""
-    return bool(_NOTICES.fullmatch(name)) and not name.lower().endswith(_DATA_OR_CODE) and not is_weights(name)
 
 
 def _sentence_transformers_modules(folder: Path, names: Collection[str]) -> list[dict[str, Any]]:
@@ -121,10 +119,9 @@ def module_files(folder: Path, names: Collection[str]) -> Iterator[str]:
     """The settings and weights of sentence-transformers' steps, such as 2_Dense. A router has more steps under it."""
     modules = _sentence_transformers_modules(folder, names)
     paths = tuple(f"{PurePosixPath(str(module.get('path')))}/" for module in modules)
-    for name in names if modules else ():
+    for name in names:
         leaf = PurePosixPath(name).name
-        in_step = name.startswith(paths) or re.match(r"\d+_[A-Z]\w*/", name)
-        if in_step and (leaf in WEIGHT_FILES or LOADER_FILES.fullmatch(leaf)):
+        if name.startswith(paths) and (leaf in WEIGHT_FILES or LOADER_FILES.fullmatch(leaf)):
             yield name
 
 

@@ -1,21 +1,45 @@
-"""Whether the files beside a model's weights are sound. `quantize` and `convert` refuse what `check` would fail."""
+"""Whether the files beside a model's weights are sound. `quantize` refuses what `check` would fail."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
-from octavo.errors import OctavoError
-from octavo.files import read_json, read_json_list
+from transformers import GenerationConfig
+
+from octavo.errors import OctavoError, summary
+from octavo.files import read_json, read_json_list, require_small
 from octavo.models.folder import LOADER_FILES, VOCABULARY
 from octavo.models.source import Source, with_listing
 
 
 def damaged_files(source: Source) -> Iterator[tuple[str, OctavoError]]:
-    """The JSON files that a loader reads and that do not parse, or are beyond a limit."""
+    """The JSON files that a loader reads and would fail on, or that are beyond a limit."""
     for name in source.listed:
         if name.endswith(".json") and LOADER_FILES.fullmatch(name) and (source.folder / name).is_file():
             try:
-                (read_json_list if name == "modules.json" else read_json)(source.folder / name)
+                _check_json(source.folder / name)
             except OctavoError as error:
                 yield name, error
+
+
+def _check_json(path: Path) -> None:
+    if path.name == "modules.json":
+        read_json_list(path)
+    elif path.name == "generation_config.json":
+        generation_config(path)
+    elif path.name == "tokenizer.json":
+        if "model" not in read_json(path):
+            raise OctavoError(f"{path} describes no tokenizer. Repair it, or download it again.")
+    elif path.name.endswith(("config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.json")):
+        read_json(path)
+    else:
+        require_small(path)  # Each tokenizer has its own form of vocabulary, and reads it only if it needs it.
+
+
+def generation_config(path: Path) -> GenerationConfig:
+    try:
+        return GenerationConfig.from_dict(read_json(path))
+    except (ValueError, TypeError, AttributeError) as error:
+        raise OctavoError(f"transformers refuses {path} ({summary(error)}). Repair that file.") from None
 
 
 def has_tokenizer(source: Source) -> bool:
@@ -29,9 +53,13 @@ def has_tokenizer(source: Source) -> bool:
     return "auto_map" in settings or settings.get("tokenizer_class") in ("ByT5Tokenizer", "CanineTokenizer")
 
 
-def require_sound_files(source: Source) -> None:
+def refuse_damaged_files(source: Source) -> None:
     for _, error in damaged_files(source):
         raise error
+
+
+def require_sound_files(source: Source) -> None:
+    refuse_damaged_files(source)
     # If only the cache was seen, the true cause may be that the Hub cannot be reached.
     if not has_tokenizer(source) and not has_tokenizer(with_listing(source)):
         raise OctavoError(

@@ -19,7 +19,7 @@ from octavo.manifest import Conversion, ConversionStep, Manifest
 from octavo.measure.sameness import compare
 from octavo.models.families import fused_group
 from octavo.models.model import Model, refuse_strays, weight_paths
-from octavo.models.side_checks import require_sound_files
+from octavo.models.side_checks import has_tokenizer, refuse_damaged_files
 from octavo.models.source import locate, weights_note
 from octavo.models.views import Quantized
 from octavo.pipeline import layers, needs, output, shards
@@ -56,7 +56,7 @@ def convert(
                 source = locate(checkpoint)
                 target = check_output(out, overwrite, source.folder, [source.folder / name for name in source.listed])
                 model, origin = open_weights(source)
-                require_sound_files(model.source)
+                refuse_damaged_files(model.source)
                 job = with_fingerprint(_job(model, recipe))
             for note in job.notes + output.loader_notes(job):
                 log.warning("%s", note)
@@ -89,6 +89,8 @@ def _job(original: Model, recipe: Recipe) -> Job:
     plan, contents = Plan(model, kept, cache), block_contents(model)
     require_fit(target, {layer.scheme for layer in kept.values()}, cache, plan)
     notes = weights_note(model.source) + target.notes(plan)
+    if not has_tokenizer(model.source):
+        notes.append("The checkpoint has no tokenizer, so `octavo check` will fail it. Copy in the original's.")
     if floats := _dequantized(model, kept):
         notes.append(f"Written in float, as code times scale, because engines expect that of them: {some(floats)}.")
     recipe = recipe.model_copy(update={"kv_cache": "fp8" if cache else "none"})

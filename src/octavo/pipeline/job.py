@@ -194,6 +194,12 @@ def _open(source: Source, recipe: Recipe, get: Callable[[Source], tuple[Source, 
 
 def _model_notes(model: Model) -> list[str]:
     notes = weights_note(model.source)
+    source = model.source
+    if model.kind == "embedder" and source.revision and not source.remote and "modules.json" not in source.listed:
+        notes.append(
+            "This was made without the Hub, from a cache that has no modules.json. If the original has pooling "
+            "settings, they are missing here, and vLLM may pool differently. Quantize it again with a connection."
+        )
     if stacked := [name for name, value in model.skeleton.named_parameters() if value.ndim == 3 and "experts" in name]:
         notes.append(f"These experts stay float, because Octavo does not know their layout: {some(stacked, 1)}.")
     if left := unused(model):

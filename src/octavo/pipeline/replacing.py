@@ -89,18 +89,25 @@ def _names(folder: Path) -> set[str]:
 
 
 def _checkpoint_files(out: Path, present: set[str]) -> set[str]:
-    """Those that have a checkpoint's usual names, and those that Octavo wrote and nobody has changed since."""
-    record = manifest.find(out)
-    if not record and not any(map(USUAL_WEIGHTS.fullmatch, present)):
+    if record := manifest.find(out):
+        return _unchanged_files(out, present, record)
+    if not any(map(USUAL_WEIGHTS.fullmatch, present)):
         return set()
+    # Another tool's checkpoint can only be told by its files' names.
     names = {name for name in present if USUAL_WEIGHTS.fullmatch(name) or LOADER_FILES.fullmatch(name)}
-    names |= present & {manifest.MANIFEST, *FORMAT_FILES, *page.PLOTS, *module_files(out, present)}
-    if record:
-        for name in present & record.files.keys() - names:
-            if (out / name).is_file() and sha256(out / name) == record.files[name].sha256:
-                names.add(name)
-        if (out / page.CARD).is_file() and (out / page.CARD).read_bytes().split() == record.card.encode().split():
-            names.add(page.CARD)
+    return names | (present & {*FORMAT_FILES, *module_files(out, present)})
+
+
+def _unchanged_files(out: Path, present: set[str], record: manifest.Manifest) -> set[str]:
+    """Those that Octavo wrote and nobody has edited since. Weights are not edited by hand, and take long to hash."""
+    names = present & {manifest.MANIFEST, *page.PLOTS}
+    for name in present & record.files.keys():
+        if USUAL_WEIGHTS.fullmatch(name) or (
+            (out / name).is_file() and sha256(out / name) == record.files[name].sha256
+        ):
+            names.add(name)
+    if (out / page.CARD).is_file() and (out / page.CARD).read_bytes().split() == record.card.encode().split():
+        names.add(page.CARD)
     return names
 
 

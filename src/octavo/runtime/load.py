@@ -7,16 +7,17 @@ from typing import Any, NoReturn, cast
 
 import torch
 from torch import nn
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from octavo import devices
 from octavo.deploy import hardware
-from octavo.errors import OctavoError, some, summary
-from octavo.files import read_json, size_text
+from octavo.errors import OctavoError, some
+from octavo.files import size_text
 from octavo.formats.checkpoint import cache_scales, open_weights
 from octavo.kernels import choice
 from octavo.models.fill import fill, widen
 from octavo.models.model import Model, Substitute, linear_shape
+from octavo.models.side_checks import generation_config
 from octavo.models.source import Source, locate, weights_note
 from octavo.models.views import Quantized
 from octavo.progress import log
@@ -114,10 +115,7 @@ def assemble(model: Model) -> PreTrainedModel:
 
     settings = model.source.folder / "generation_config.json"
     if model.head and settings.is_file():
-        try:
-            whole.generation_config = GenerationConfig.from_dict(read_json(settings))
-        except (ValueError, TypeError) as error:
-            raise OctavoError(f"transformers refuses {settings} ({summary(error)}). Repair that file.") from None
+        whole.generation_config = generation_config(settings)
     whole.save_pretrained = _refuse_to_save  # type: ignore[method-assign]
     return whole
 

@@ -1,5 +1,6 @@
 """Conversations, brought from the forms of ShareGPT and OpenAI to the one that chat templates take."""
 
+import ast
 import json
 import re
 from contextlib import suppress
@@ -35,10 +36,14 @@ def turn(role: str, content: str) -> Message:
 
 
 def decoded(value: Any) -> Any:
-    """The list or object that a string spells in JSON, as a table's cell may, or else the value itself."""
+    """The list or object that a string spells, as a table's cell may, or else the value itself."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, OctavoError):
             return parse_json(value, "A field")
+        # pandas writes a list of messages to CSV in Python's notation. A literal is parsed, and never run.
+        if re.match(r"\s*\[\{'", value):
+            with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError, OctavoError):
+                return parse_json(json.dumps(ast.literal_eval(value.strip())), "A field")
     return value
 
 

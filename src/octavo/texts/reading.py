@@ -1,5 +1,6 @@
 """How one source is read, and the notes on what it held that was not used."""
 
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -70,6 +71,8 @@ def is_empty(value: Any) -> bool:
     """Exports fill the fields that a record lacks with nulls, blanks and empty lists."""
     if isinstance(value, dict | list):
         return all(map(is_empty, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, float):
+        return math.isnan(value)
     return value is None or (isinstance(value, str) and not value.strip())
 
 

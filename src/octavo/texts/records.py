@@ -115,6 +115,8 @@ def document(record: Any, where: str, reading: Reading) -> Document:
     elif reading.columns:
         return _named(record, where, reading)
     filled = {name: value for name, value in record.items() if not is_empty(value)}
+    # Spreadsheets and pandas turn a text such as "1984" into a number.
+    filled |= {name: str(value) for name, value in filled.items() if type(value) in (int, float) and name in _TEXTS}
     # Of names that differ only in case or punctuation, the last is read.
     spelling = {field_name(name): name for name in filled}
     fields = {key: filled[name] for key, name in spelling.items()}

@@ -23,6 +23,7 @@ _MAX_LOOKAHEAD = 1 << 20  # characters held while the header is looked for
 # A column's name has up to three words and is no number.
 _NAME = re.compile(r"(?![\d.,\s-]+$)\S+( \S+){0,2}(?<![.!?])")
 
+_LABEL = re.compile(r"[\w-]{0,20}", re.ASCII)
 # Each row's cells, and the number of its last line.
 Rows = Iterator[tuple[list[str], int]]
 
@@ -90,7 +91,7 @@ def _up_to(lines: Iterable[str], characters: int) -> Iterator[str]:
 def _header(start: list[str], path: Path, reading: Reading) -> _Header:
     """The first row that names a column to read, unless it is a title above another such row."""
     for is_wanted in reading.has_column, records.has_text:
-        if candidates := _candidates(start, is_wanted):
+        if candidates := [row for row in _candidates(start, is_wanted) if not _is_labelled(row, start, is_wanted)]:
             header = candidates[0]
             for later in candidates[1:]:
                 if _is_title(header, later, start) and _heads(later, start):
@@ -110,6 +111,21 @@ def _candidates(start: list[str], is_wanted: Callable[[list[str]], bool]) -> lis
         if wanted := [split for split in splits if is_wanted(split.names)]:
             candidates.append(max(wanted, key=lambda split: len(split.cells)))
     return candidates
+
+
+def _is_labelled(row: _Header, start: list[str], is_wanted: Callable[[list[str]], bool]) -> bool:
+    """Whether it is a row of data whose label, such as "pos" or "question", happens to be the name of a field."""
+    rows = list(csv.reader((line[:_MAX_HEADER] for line in start), delimiter=row.separator))
+    if row.width == 1 or len(rows) != len(start):
+        return False
+    above = (_Header(number, row.separator, cells) for number, cells in enumerate(rows[: row.line - 1], 1))
+    has_header = any(
+        other.width >= row.width and other.prose_level < 2 and all(map(_NAME.fullmatch, filter(None, other.names)))
+        for other in above
+    )
+    columns = [place for place, name in enumerate(row.names) if is_wanted([name])]
+    below = (cells[place].strip() for cells in rows[row.line :] for place in columns if place < len(cells))
+    return has_header and all(map(_LABEL.fullmatch, below))
 
 
 def _is_title(row: _Header, later: _Header, start: list[str]) -> bool:

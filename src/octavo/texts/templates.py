@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any, cast
 
-from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from octavo.errors import OctavoError, summary
@@ -56,7 +55,7 @@ def apply(tokenizer: PreTrainedTokenizerBase, chat: Chat, add_generation_prompt:
         text = tokenizer.apply_chat_template(
             chat.messages, tools, chat_template=template, tokenize=False, add_generation_prompt=add_generation_prompt
         )
-    except (TemplateError, TypeError, ValueError) as error:
+    except Exception as error:  # A template is a program, and can fail in any way.
         raise OctavoError(
             f"The model's chat template refused a conversation ({summary(error)}). Use the roles that it expects, or "
             "repair the template."
