@@ -84,12 +84,12 @@ def parse_json(text: str, where: object) -> Any:
     try:
         level: list[Any] = [value := json.loads(text)]
         for _ in range(MAX_JSON_DEPTH + 1):
-            nested: list[Iterable[Any]] = [
-                one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list)
-            ]
+            # Exact types are several times quicker to test, and a tokenizer has hundreds of thousands of values.
+            nested: list[Iterable[Any]] = [one.values() for one in level if type(one) is dict]
+            nested += [one for one in level if type(one) is list]
             if not nested:
                 return value
-            level = list(chain(*nested))
+            level = list(chain.from_iterable(nested))
     except RecursionError:
         pass
     raise OctavoError(f"{where} is nested more than {MAX_JSON_DEPTH} deep. Check that it is the right file.")
