@@ -60,11 +60,11 @@ EXPECTED_ERRORS = {
     "PaddingMatters": "cpmant paligemma",
     "RuntimeError": "glm4v_moe inkling2_loop_text inkling2_text mimo_v2_flash",
     "StrictDataclassClassValidationError": (
-        "apertus1p5 cosmos3_edge falcon_h1 gemma4_assistant gpt_neo inkling2 inkling2_loop kolibri1_1 mamba2 molmo2 "
+        "apertus1p5 falcon_h1 gemma4_assistant gpt_neo hy_v4_vl inkling2 inkling2_loop kolibri1_1 mamba2 molmo2 "
         "molmo3 muse_spark nemotron_h_omni zamba2 zaya"
     ),
     "StrictDataclassFieldValidationError": "ernie4_5_vl_moe",
-    "TooLarge": "blt deepseek_v32 glm_moe_dsa hy_v4_vl janus longcat_flash muse_glimmer",
+    "TooLarge": "blt deepseek_v32 glm_moe_dsa janus longcat_flash muse_glimmer",
     "TypeError": (
         "blip-2 deepseek_ocr2 diffusion_gemma dots1 granite4_vision hunyuan_vl instructblip instructblipvideo "
         "lfm2_moe qwen4_exp qwen4_exp_text"
