@@ -125,6 +125,6 @@ def test_a_budget_goes_straight_to_float_where_the_format_holds_no_mix(original,
 
 
 def test_a_mix_is_not_converted_to_a_format_that_holds_none(quantized, out):
-    limit = json.loads((quantized() / "octavo.json").read_text())["verification"]["kl"] * 0.8
+    limit = json.loads((quantized() / "octavo.json").read_text())["verification"]["kl"]  # The margin moves a few.
     with pytest.raises(OctavoError, match="a mix of w8a16 and w8a8"):
         octavo.convert(quantized(max_kl=limit), out, "torchao")
