@@ -146,20 +146,14 @@ def refuse_adapter(source: Source, quantized: bool = False) -> None:
         )
 
 
-def unused_weights(source: Source) -> list[str]:
-    """The files that hold another set of weights than the one that is read."""
+def weights_note(source: Source) -> list[str]:
+    """Says which set of weights is read, if the folder holds another too."""
     entry = source.weights or GGUF_FILE
-    indexed = entry.endswith(".json")
-    if indexed and not (source.folder / entry).is_file():
+    if entry.endswith(".json") and not (source.folder / entry).is_file():
         return []  # Without the index, a shard of this set cannot be told from one of another.
     used = {entry, *weight_files(source.folder, entry)}
-    return [name for name in source.listed if may_be_loaded(name) and name not in used]
-
-
-def weights_note(source: Source) -> list[str]:
-    if not (others := unused_weights(source)):
+    if not (others := [name for name in source.listed if may_be_loaded(name) and name not in used]):
         return []
-    entry = source.weights or GGUF_FILE
     return [f"{Path(source.name).name} has more than one set of weights. {entry} is used, and not {some(others)}."]
 
 

@@ -181,9 +181,9 @@ def _open(source: Source, recipe: Recipe, get: Callable[[Source], tuple[Source, 
     if source.revision:
         # What cannot work is refused before the weights are downloaded.
         architecture.build(source, kind or "generator")
-        require_sound_files(fetch(source, weights=False))
-    source, store = get(source)
+        source = fetch(source, weights=False)
     require_sound_files(source)
+    source, store = get(source)
     if kind is None and "embed_tokens.weight" in store and "lm_head.weight" not in store:
         raise OctavoError(
             f"{source.name} is saved without a head, as embedders are, but its config says that it generates. Add "
