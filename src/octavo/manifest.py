@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from octavo.errors import OctavoError, summary
-from octavo.recipe import FormatName, Kind, Recipe
+from octavo.recipe import FormatName, Kind, ReadFormatName, Recipe
 from octavo.results import Measurements, Score, Text
 from octavo.util.files import read_json, to_json
 
@@ -25,6 +25,7 @@ class Source(BaseModel):
     weights_bytes: int
     fingerprint: str | None = None  # of its config and weights. The first release recorded none.
     tensors_only: bool = False  # transformers could not build it, so `model_class` is only what its config names
+    quantized: str | None = None  # its scheme, or else its format, if it was not a float model
 
 
 class Tensors(BaseModel):
@@ -124,7 +125,7 @@ class Conversion(BaseModel):
     """The round-trip check of `convert`. Every quantized value (code) and zero point read back the same."""
 
     source: Source  # the checkpoint that was converted
-    source_format: FormatName
+    source_format: ReadFormatName
     codes: int
     codes_sha256: str  # of the layers' codes as [N, K] bytes, in the order of `layers`
     scales: int
@@ -137,7 +138,7 @@ class Conversion(BaseModel):
 
 class Manifest(BaseModel):
     format_version: Literal[1] = 1
-    format: FormatName
+    format: ReadFormatName
     kind: Kind
     source: Source  # the original model or, if that is not known, the checkpoint that was converted
     recipe: Recipe | None  # with every default filled in. None if another tool quantized the model.
@@ -146,6 +147,7 @@ class Manifest(BaseModel):
     rounding: Rounding | None = None
     skipped: list[Skipped] = []
     budget: Budget | None = None
+    kept_codes: bool = False  # the source's quantized values were copied, and not rounded again
     conversion: Conversion | None = None
     layers: dict[str, str]  # each linear layer's scheme, or "float"
     tensors: Tensors

@@ -18,16 +18,20 @@ from pydantic import (
 )
 
 from octavo.errors import OctavoError
-from octavo.registry import FORMATS, METHODS
+from octavo.registry import FORMATS, METHODS, WRITTEN_FORMATS
 from octavo.scheme import SCHEMES, W8A16, Scheme
 
 Kind = Literal["generator", "embedder", "reranker", "classifier"]
+# The parts of a model that are quantized only if asked for.
+Include = Literal["head", "embeddings", "mtp", "vision"]
 if TYPE_CHECKING:
     SchemeName = str
     MethodName = str
     FormatName = str
+    ReadFormatName = str
 else:  # pydantic checks a name against the registered ones.
-    SchemeName, MethodName, FormatName = (Literal[tuple(table)] for table in (SCHEMES, METHODS, FORMATS))
+    SchemeName, MethodName, FormatName = (Literal[tuple(table)] for table in (SCHEMES, METHODS, WRITTEN_FORMATS))
+    ReadFormatName = Literal[tuple(FORMATS)]
 Count = Annotated[int, Field(gt=0, lt=2**31)]
 
 TUNING_STEPS = 200
@@ -36,7 +40,7 @@ TARGET_KEYS = "gpu", "tp", "vllm"
 # Other tools write this group size to mean one scale for each channel.
 _PER_CHANNEL = -1, "-1"
 _ALIASES: dict[str, dict[str, str | None]] = {
-    "scheme": {"fp8-e4m3": "fp8"},
+    "scheme": {"fp8-e4m3": "fp8", "fp8-dynamic": "fp8", "block-fp8": "fp8-block"},
     "kv_cache": {"fp8-e4m3": "fp8"},
     "method": {alias: name for name, entry in METHODS.items() for alias in entry.aliases},
     "format": {alias: name for name, entry in FORMATS.items() for alias in entry.aliases},
@@ -63,7 +67,7 @@ class Recipe(BaseModel):
     max_kl: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     kind: Kind | None = None  # None: as the model's files say
     ignore: tuple[str, ...] = ()
-    include: tuple[Literal["vision"], ...] = ()  # parts that are quantized only if asked for
+    include: tuple[Include, ...] = ()
     calib: tuple[str, ...] = ()  # SOURCE or SOURCE:COUNT; none means the built-in text
     calib_columns: tuple[str, ...] = ()  # the fields of a record to read; none means those with well-known names
     samples: Count = 128
@@ -136,6 +140,12 @@ class Recipe(BaseModel):
         if self.group_size and scheme.activations == "int8":
             raise OctavoError(
                 f"Engines run {scheme} with one scale per channel. Drop --group-size, or use --scheme {W8A16}."
+            )
+        if self.group_size not in (None, scheme.group_size) and scheme.microscaled:
+            raise OctavoError(f"{scheme} always has groups of {scheme.group_size}. Drop --group-size.")
+        if self.static and scheme.activation_granularity == "group":
+            raise OctavoError(
+                f"{self.scheme} has a scale for each group of inputs. Drop --static, or use --scheme fp8."
             )
         if self.static and scheme.weight_only:
             raise OctavoError(f"{scheme} does not round activations. Drop --static, or use --scheme w8a8 or fp8.")

@@ -1,6 +1,7 @@
 """The 8-bit schemes. Code asks a scheme for its properties; the names are only for users and for stored records."""
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 Element = Literal["int8", "fp8"]  # fp8 is E4M3
@@ -18,17 +19,24 @@ class Scheme:
     asymmetric_weights: bool = False
     asymmetric_activations: bool = False
     act_order: bool = False  # GPTQ's g_idx says which group each column is in
+    # OCP's microscaling (MX): every scale is a power of two (E8M0), and activations have the weights' groups.
+    microscaled: bool = False
+    prescaled: bool = False  # each input channel is multiplied by a factor first, as in ModelOpt's SmoothQuant
+    # The channels' scales are all the same. That is a special case of a scale per channel, so it compares equal to one.
+    per_tensor: bool = field(default=False, compare=False)
 
     @staticmethod
     def named(name: str, group_size: int | None = None, **properties: Any) -> "Scheme":
+        """In a scheme with blocks, `group_size` is the length of both of their sides."""
         scheme = _NAMED[name]
-        return replace(scheme, group_size=group_size or scheme.group_size, **properties)
+        size = group_size or scheme.group_size
+        return replace(scheme, group_size=size, block_rows=size if scheme.block_rows else None, **properties)
 
     @property
     def name(self) -> str:
-        """That of this very scheme if it has one, or else that of its base."""
+        """That of the named scheme that is most like it."""
         names = {scheme: name for name, scheme in _NAMED.items()}
-        return names.get(self) or names[self.base]
+        return names.get(self) or names[FP8_BLOCK if self.block_rows and self.base == FP8 else self.base]
 
     @property
     def base(self) -> "Scheme":
@@ -53,18 +61,18 @@ class Scheme:
     def activation_granularity(self) -> Literal["tensor", "token", "group"]:
         if self.static:
             return "tensor"
-        return "group" if self.block_rows else "token"
+        return "group" if self.block_rows or self.microscaled else "token"
 
     @property
     def native(self) -> bool:
         """Whether Octavo has a kernel for it."""
         if self.weight_only:
             return self == replace(W8A16, group_size=self.group_size)
-        return replace(self, static=False) in (W8A8, FP8)
+        return replace(self, static=False, prescaled=False) in (W8A8, FP8)
 
     def groups(self, width: int) -> int:
-        """How many scales a row of this width has."""
-        return width // self.group_size if self.group_size else 1
+        """How many scales a row of this width has. Only a scheme with blocks may have a short last group."""
+        return math.ceil(width / self.group_size) if self.group_size else 1
 
     def __str__(self) -> str:
         """The spelling in `octavo.json`, which later releases must keep."""
@@ -74,17 +82,20 @@ class Scheme:
             "asymmetric": self.asymmetric_weights,
             "shifted": self.asymmetric_activations,
             "reordered": self.act_order,
+            "prescaled": self.prescaled,
         }
-        words = [self.base.name, sizes[self.weight_granularity], *(word for word, present in traits.items() if present)]
-        return "-".join(filter(None, words))
+        words = [f"mx{self.base.name}"] if self.microscaled else [self.base.name, sizes[self.weight_granularity]]
+        return "-".join(filter(None, [*words, *(word for word, present in traits.items() if present)]))
 
     def describe(self) -> str:
         weight_scales = {
-            "channel": "per channel",
+            "channel": "with one scale a layer" if self.per_tensor else "per channel",
             "group": f"in groups of {self.group_size}",
             "block": f"in blocks of {self.block_rows} by {self.group_size}",
         }
         weights = f"{'FP8 (E4M3)' if self.is_fp8 else 'int8'} weights {weight_scales[self.weight_granularity]}"
+        if self.microscaled:
+            weights += " with power-of-two scales"
         if self.asymmetric_weights:
             weights = f"asymmetric {weights}"
         if self.weight_only:
@@ -100,8 +111,10 @@ W8A8 = Scheme("int8", "int8")
 W8A16 = Scheme("int8", None)
 FP8 = Scheme("fp8", "fp8")
 FP8A16 = Scheme("fp8", None)
+FP8_BLOCK = replace(FP8, group_size=128, block_rows=128)  # as in DeepSeek-V3
+MXFP8 = replace(FP8, group_size=32, microscaled=True)
 
 # The choices of --scheme.
-SCHEMES = {"w8a8": W8A8, "w8a16": W8A16, "fp8": FP8}
+SCHEMES = {"w8a8": W8A8, "w8a16": W8A16, "fp8": FP8, "fp8-block": FP8_BLOCK, "mxfp8": MXFP8}
 # Octavo also reads weight-only FP8, which only other tools write.
 _NAMED = SCHEMES | {"fp8a16": FP8A16}

@@ -1,5 +1,6 @@
 """A quantized weight, independent of any format. Methods produce it, and formats and kernels consume it."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,21 +13,28 @@ from octavo.scheme import Scheme
 @dataclass(frozen=True)
 class QuantizedWeight:
     codes: Tensor  # [N, K], of `code_dtype(scheme)`
-    scales: Tensor  # [N, groups]. Octavo's are positive; AutoRound's need not be.
+    # [N, groups], so the rows of a block repeat its scale. Octavo's are positive; AutoRound's need not be.
+    scales: Tensor
     scheme: Scheme
     input_scale: Tensor | None = None  # [1], for static activations
     zeros: Tensor | None = None  # int8 [N, groups], for asymmetric weights
     input_zero: Tensor | None = None  # int8 [1], for static asymmetric activations
     g_idx: Tensor | None = None  # [K], GPTQ's g_idx, with act_order
+    input_factors: Tensor | None = None  # [K], if the scheme is prescaled
 
     def regrouped(self, size: int | None) -> "QuantizedWeight":
         """The same weight in smaller groups, with the scales repeated. `size` must divide the present group size."""
         if size in (None, self.scheme.group_size):
             return self
-        scheme = replace(self.scheme, group_size=size)
-        repeats = scheme.groups(self.codes.shape[1]) // self.scales.shape[1]
-        zeros = None if self.zeros is None else self.zeros.repeat_interleave(repeats, 1)
-        return replace(self, scheme=scheme, scales=self.scales.repeat_interleave(repeats, 1), zeros=zeros)
+        width = self.codes.shape[1]
+        groups = torch.arange(0, width, size) // (self.scheme.group_size or width)
+        zeros = None if self.zeros is None else self.zeros[:, groups]
+        return replace(self, scheme=replace(self.scheme, group_size=size), scales=self.scales[:, groups], zeros=zeros)
+
+    def evened(self) -> "QuantizedWeight":
+        """The same weight in groups of one size. Blocks that do not divide the width leave a short last one."""
+        size = self.scheme.group_size
+        return self.regrouped(math.gcd(size, self.codes.shape[1])) if size else self
 
     def to(self, device: torch.device) -> "QuantizedWeight":
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
@@ -34,6 +42,9 @@ class QuantizedWeight:
         return replace(self, **moved)
 
     def dequantize(self, rows: slice | list[int] = slice(None)) -> Tensor:
+        """Without the `input_factors`."""
+        if self.codes.shape[1] % (self.scheme.group_size or 1):
+            return self.evened().dequantize(rows)
         groups = slice(None) if self.g_idx is None else self.g_idx
         scales = self.scales[rows].float()[:, groups, None]
         grouped = self.codes[rows].float().unflatten(1, (scales.shape[1], -1))
@@ -49,6 +60,13 @@ def code_dtype(scheme: Scheme) -> torch.dtype:
 def quant_max(scheme: Scheme) -> float:
     """The value that the largest magnitude is scaled to."""
     return 448.0 if scheme.is_fp8 else 127.5
+
+
+def power_of_two_above(scales: Tensor) -> Tensor:
+    """MX scales for float32 ones. Rounding them up clips no value."""
+    mantissa = (1 << 23) - 1
+    rounded = ((scales.clamp_min(2**-126).view(torch.int32) + mantissa) & ~mantissa).view(torch.float32)
+    return torch.where(scales.isfinite(), rounded, scales)
 
 
 def to_codes(values: Tensor, scheme: Scheme) -> Tensor:

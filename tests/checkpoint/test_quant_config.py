@@ -2,7 +2,7 @@
 
 import pytest
 
-from octavo.checkpoint import quant_config
+from octavo.checkpoint import declared_schemes
 from octavo.checkpoint.source import Source
 from octavo.registry import FORMATS, FormatEntry
 from octavo.scheme import FP8, W8A8
@@ -12,4 +12,4 @@ from octavo.scheme import FP8, W8A8
 def test_a_newly_registered_format_has_its_default_scheme(tmp_path, monkeypatch, defaults, scheme):
     monkeypatch.setitem(FORMATS, "new", FormatEntry("new:FORMAT", defaults, quant_methods=("new",)))
     source = Source(tmp_path, "model", None, {"quantization_config": {"quant_method": "new"}}, ())
-    assert quant_config.usual_scheme(source) == scheme
+    assert declared_schemes.usual_scheme(source) == scheme

@@ -8,7 +8,7 @@ from typer.main import get_command
 from octavo import Recipe, recipe_file
 from octavo.cli import printing
 from octavo.cli.main import app
-from octavo.registry import FORMATS, METHODS
+from octavo.registry import METHODS, WRITTEN_FORMATS
 from octavo.scheme import SCHEMES
 
 
@@ -27,7 +27,7 @@ def test_recipes_hold_what_flags_do():
     assert flags - {"recipe"} == {*Recipe.model_fields, *recipe_file.LOCATION_KEYS, *recipe_file.SWITCHES}
 
 
-@pytest.mark.parametrize(("flag", "names"), [("scheme", SCHEMES), ("method", METHODS), ("format", FORMATS)])
+@pytest.mark.parametrize(("flag", "names"), [("scheme", SCHEMES), ("method", METHODS), ("format", WRITTEN_FORMATS)])
 def test_help_lists_whatever_is_registered(flag, names):
     [option] = (option for option in get_command(app).commands["quantize"].params if option.name == flag)
     assert all(name in option.help for name in names)

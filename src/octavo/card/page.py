@@ -31,16 +31,16 @@ class _Titles(dict[str, str]):
 
 
 # What users call each program in a manifest's `loaders`. Any other goes by its own name.
-LOADERS = _Titles(octavo="octavo.load", vllm="vLLM", qbcompiler="Mobilint's compiler")
+LOADERS = _Titles(octavo="octavo.load", vllm="vLLM", sglang="SGLang", qbcompiler="Mobilint's compiler")
 
 
 def render(manifest: Manifest, main_scheme: Scheme, source_card: Path) -> str:
     """The card's Markdown. It names no local path, because cards get published.
 
-    `main_scheme` is used if there is no recipe. `source_card` is the original's card, which need not exist.
+    `main_scheme` is used if no recipe chose the scheme. `source_card` is the original's card, which need not exist.
     """
     source, recipe = manifest.source, manifest.recipe
-    scheme = scheme_of(recipe) if recipe else main_scheme
+    scheme = scheme_of(recipe) if recipe and not manifest.kept_codes else main_scheme
     model = source.name if source.revision else Path(source.name).name
     metadata = {key: value for key, value in front_matter(source_card).items() if key in _INHERITED}
     task = "token-classification" if source.model_class.endswith("TokenClassification") else "text-classification"

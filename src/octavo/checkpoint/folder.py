@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from octavo.errors import OctavoError
-from octavo.registry import ASCEND_DESCRIPTION
+from octavo.registry import ASCEND_DESCRIPTION, MODELOPT_CONFIG
 from octavo.util.files import front_matter, read_json, read_json_list
 
 # In the order of transformers' preference.
@@ -25,7 +25,7 @@ WEIGHT_FILES = (
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
 # Where quantized formats describe themselves, besides config.json.
-FORMAT_FILES = ASCEND_DESCRIPTION, "quantization_config.json", "quantize_config.json"
+FORMAT_FILES = ASCEND_DESCRIPTION, MODELOPT_CONFIG, "quantization_config.json", "quantize_config.json"
 # Real modelling code is under 300 kB.
 MAX_CODE_BYTES = 4 << 20
 

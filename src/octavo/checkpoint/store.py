@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
@@ -30,6 +31,7 @@ _DTYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "I64": torch.int64,
     "I32": torch.int32,
     "I16": torch.int16,
@@ -180,7 +182,16 @@ def list_file(path: Path) -> list[Stored]:
         with safe_open(path, "pt", backend="pread"):
             return _tensors(path, read_header(path))
     except SafetensorError as error:
-        raise damaged(path, summary(error)) from None
+        raise damaged(path, _cut_tensor(path) or summary(error)) from None
+
+
+def _cut_tensor(path: Path) -> str | None:
+    """Where a file ends, if that is before the end of its tensors. The library does not say."""
+    with suppress(ValueError, TypeError):
+        size, tensors = path.stat().st_size, read_header(path).tensors
+        if cut := [(entry.offset, name) for name, entry in tensors.items() if entry.offset + entry.nbytes > size]:
+            return f"it ends within {min(cut)[1][:200]}"
+    return None
 
 
 def _tensors(path: Path, header: Header) -> list[Stored]:

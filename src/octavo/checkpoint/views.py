@@ -95,15 +95,19 @@ class Quantized(Stored):
     transposed: bool = False  # the model holds it as [K, N]
 
     def read(self) -> Tensor:
-        return self.weight().dequantize().T.contiguous() if self.transposed else self.weight().dequantize()
+        values = _decoded(self.weight())
+        return values.T.contiguous() if self.transposed else values
 
     def rows(self, start: int, stop: int) -> Tensor:
-        return (
-            self.read()[start:stop] if self.transposed else _cached_weight(self.weight).dequantize(slice(start, stop))
-        )
+        return self.read()[start:stop] if self.transposed else _decoded(_cached_weight(self.weight), slice(start, stop))
 
     def take(self, rows: list[int]) -> Tensor:
-        return _cached_weight(self.weight).dequantize(rows)
+        return _decoded(_cached_weight(self.weight), rows)
+
+
+def _decoded(weight: QuantizedWeight, rows: slice | list[int] = slice(None)) -> Tensor:
+    values = weight.dequantize(rows)
+    return values if weight.input_factors is None else values.mul_(weight.input_factors.float())
 
 
 @lru_cache(maxsize=1)

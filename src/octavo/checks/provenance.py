@@ -37,6 +37,10 @@ def examine(
     skipped = {"calib", "max_memory", *TARGET_KEYS}
     if manifest.conversion:
         skipped |= {"format", "dtype"}  # Converting changes these, and leaves the quantized values as they are.
+    if manifest.source.quantized:  # What the recipe leaves open may have come from the source.
+        skipped |= {"scheme", "format", "group_size", "static", "smooth"} - recipe.model_fields_set
+    if manifest.kept_codes:
+        skipped |= {"method", "scales", "steps"}
     for key in Recipe.model_fields:
         wanted, actual = getattr(requested, key), getattr(recorded, key)
         left_open = wanted is None and key in ("smooth", "kind", "steps")

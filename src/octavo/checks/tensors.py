@@ -5,6 +5,8 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 
+import torch
+
 from octavo.checkpoint import quant_config
 from octavo.checkpoint.source import Source
 from octavo.checkpoint.store import Store, hub_store, open_store
@@ -12,11 +14,11 @@ from octavo.checkpoint.views import Quantized
 from octavo.deploy.findings import Finding
 from octavo.errors import MisplacedTensorError, OctavoError, UnknownModelError, UnreadableError, abbreviate
 from octavo.families.layer_names import ROUTERS, fused_group
-from octavo.formats import catalogue, opening
-from octavo.formats.format import Format
+from octavo.formats import catalogue, decoding, opening
+from octavo.formats.format import Format, cache_keys
 from octavo.models.architecture import why_unbuildable
 from octavo.models.cache_hooks import attention_layers
-from octavo.models.model import CACHE_SCALES, SCALES, Model, linear_shape, unexpected_tensors
+from octavo.models.model import CACHE_SCALES, SCALES, Model, is_tied, linear_shape, unexpected_tensors
 from octavo.registry import GGUF_FILE
 from octavo.scheme import Scheme
 
@@ -37,6 +39,7 @@ def examine(source: Source, name: str) -> tuple[Model | None, list[Finding]]:
             return None, [from_error("damaged-weights", error, stops=True)]
     findings = list(_stored_scales(store))
     try:
+        opening.require_8_bits(source)
         model = opening.open_model(source, store=store, to_run=False)
         findings += [*_layers(model, name), *_strays(model), *_cache(model)]
         if not store:
@@ -89,11 +92,12 @@ def _stored_scales(store: Store) -> Iterator[Finding]:
     zero, non_finite = [], []
     for name, stored in store.items():
         if stored.readable and SCALES.search(name):
-            values = stored.read().float()
+            values = stored.read()
+            values = decoding.from_exponents(values) if values.dtype == torch.uint8 else values.float()
             if not values.isfinite().all():
                 non_finite.append(name)
             # A weight's scale may be negative, as AutoRound's are. That of an input or of the cache may not.
-            invalid = values <= 0 if re.search(r"(input|[kv])_scale$", name) else values == 0
+            invalid = values <= 0 if re.search(r"(input|activation|[kv])_scale$", name) else values == 0
             if invalid.any():
                 zero.append(name)
     yield from _bad_scales("zero-scale", "zero", zero)
@@ -137,6 +141,8 @@ def _layers(model: Model, name: str) -> Iterator[Finding]:
 
     quantized = [weight for weight, key in model.stored_as.items() if isinstance(model.store[key], Quantized)]
     expected = {*layers, model.head}
+    if not format.table_obstacle(model, "embeddings") and (format.ties_tables or not is_tied(model)):
+        expected.add(model.embedding)
     unexpected = [weight for weight in quantized if weight.removesuffix(".weight") not in expected]
     if unexpected and not format.embedding_scheme:
         message = f"Engines build routers and embeddings in float, but these are quantized: {abbreviate(unexpected)}."
@@ -176,15 +182,8 @@ def _cache(model: Model) -> Iterator[Finding]:
             message = f"There are KV scales, such as {min(present)}, but the config declares no kv_cache_scheme."
             yield Finding("kv-scales-undeclared", "warning", message, "Ask for the FP8 cache with --kv-cache fp8.")
         return
-    # The names that different tools give these scales.
-    forms = "{0}_scale", "{0}_proj.{0}_scale", "qkv_proj.{0}_scale", "attn.{0}_scale", "{0}_cache.scale", "kv_scale"
-    missing = [
-        f"{layer}.{side}_scale"
-        for layer in attention_layers(model).values()
-        for side in "kv"
-        if not any(f"{layer}.{form.format(side)}" in present for form in forms)
-    ]
-    if missing:
+    expected = (key for layer in attention_layers(model).values() for key in cache_keys(layer))
+    if missing := [key for key in expected if key not in present]:
         message = (
             f"The config declares an FP8 cache, but {abbreviate(missing)} is missing. That is a risk: vLLM uses 1.0."
         )

@@ -7,10 +7,10 @@ from typer import Option
 import octavo
 from octavo.cli import options, printing
 from octavo.cli.options import Checkpoint, Json, flag
-from octavo.registry import FORMATS
+from octavo.registry import FORMATS, WRITTEN_FORMATS
 
 # A format that nothing marks as quantized stores floats, so it has no place for a checkpoint's quantized values.
-TARGETS = [name for name, entry in FORMATS.items() if entry.quant_methods or entry.marker_file]
+TARGETS = [name for name in WRITTEN_FORMATS if FORMATS[name].quant_methods or FORMATS[name].marker_file]
 
 
 def convert(

@@ -9,11 +9,11 @@ from typer import Argument, Option
 import octavo
 from octavo.cli import printing
 from octavo.cli.options import GPU_HELP, Json, KvCache, Tp, Vllm, arguments, flag
-from octavo.registry import FORMATS
+from octavo.registry import WRITTEN_FORMATS
 from octavo.scheme import SCHEMES
 from octavo.util.progress import log
 
-FORMAT_HELP = f"Plan for one of {', '.join(FORMATS)}. Default: the one that suits the GPU."
+FORMAT_HELP = f"Plan for one of {', '.join(WRITTEN_FORMATS)}. Default: the one that suits the GPU."
 CONTEXT_HELP = "The context length. Default: the model's, or the longest that fits."
 
 

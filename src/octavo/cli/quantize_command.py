@@ -11,13 +11,16 @@ import octavo
 from octavo.cli import options, printing
 from octavo.cli.options import flag
 from octavo.distributed.launch import launched
-from octavo.registry import FORMATS, METHODS
+from octavo.registry import METHODS, WRITTEN_FORMATS
 from octavo.scheme import SCHEMES
 from octavo.util.files import format_size
 
 RESULT, METHOD, CALIBRATION, HARDWARE = "Result", "Method", "Calibration", "Hardware"
 SCHEME_HELP = " ".join(f"{name} has {scheme.describe()}." for name, scheme in SCHEMES.items())
 METHOD_HELP = ", ".join(f"{name} ({entry.title})" for name, entry in METHODS.items())
+FORMAT_HELP = f"One of {', '.join(WRITTEN_FORMATS)}. Default: the first."
+GROUP_HELP = "With w8a16 or fp8, give every N weights a scale. With fp8-block, use blocks of N by N."
+INCLUDE_HELP = "Also quantize the head, the embeddings, the MTP layers (mtp) or the vision tower (vision). Repeatable."
 SMOOTH_HELP = "Move activation outliers into the weights, as SmoothQuant does. Default: on for w8a8."
 ROTATE_HELP = "Rotate the residual stream (R1) and the attention values (R2), as QuaRot and SpinQuant do."
 MAX_KL_HELP = "Move the most sensitive layers to w8a16, then to float, until the KL divergence is under X."
@@ -34,15 +37,15 @@ def quantize(
     out: Annotated[str | None, options.OUT] = None,
     recipe: Annotated[str | None, flag("FILE", "A YAML file with any of these options. Flags override it.")] = None,
     scheme: Annotated[str | None, flag("NAME", f"{SCHEME_HELP} Default: w8a8, if the format has it.", RESULT)] = None,
-    group_size: Annotated[int | None, flag("N", "With w8a16 or fp8, give every N weights a scale.", RESULT)] = None,
+    group_size: Annotated[int | None, flag("N", GROUP_HELP, RESULT)] = None,
     static: Annotated[bool | None, switch("static", "Calibrate one activation scale for each layer.", RESULT)] = None,
     kv_cache: Annotated[str | None, flag("fp8|none", "Calibrate scales for an FP8 KV cache.", RESULT)] = None,
     ignore: Annotated[
         list[str] | None, flag("PATTERN", "Leave modules unquantized, by name, glob or re:REGEX. Repeatable.", RESULT)
     ] = None,
-    include: Annotated[list[str] | None, flag("vision", "Also quantize the vision tower.", RESULT)] = None,
+    include: Annotated[list[str] | None, flag("PART", INCLUDE_HELP, RESULT)] = None,
     max_kl: Annotated[float | None, flag("X", MAX_KL_HELP, RESULT)] = None,
-    format: Annotated[str | None, flag("NAME", f"One of {', '.join(FORMATS)}. Default: the first.", RESULT)] = None,
+    format: Annotated[str | None, flag("NAME", FORMAT_HELP, RESULT)] = None,
     dtype: Annotated[str | None, flag("DTYPE", options.DTYPE_HELP, RESULT)] = None,
     kind: Annotated[
         str | None, flag("KIND", "One of generator, embedder, reranker, classifier. Default: detected.", RESULT)
@@ -109,9 +112,11 @@ def quantize(
 
 def _print_summary(out: str, manifest: dict[str, Any]) -> None:
     rows = {
-        "Method": _describe_method(manifest["recipe"], manifest["calibration"]),
+        "Method": _describe_method(manifest),
         "Size": printing.size_change(manifest["source"]["weights_bytes"], manifest["weights_bytes"]),
     }
+    if quantized := manifest["source"]["quantized"]:
+        rows["Source"] = f"{quantized}, whose decoded weights stand in for the original below"
     if budget := manifest["budget"]:
         moved = [f"{count} to {scheme}" for scheme, count in Counter(budget["moved"].values()).items()]
         rows["Budget"] = f"of {budget['groups']} groups of layers, moved {' and '.join(moved) or 'none'}"
@@ -161,7 +166,7 @@ def _quality_rows(verification: dict[str, Any] | None) -> dict[str, str]:
 
 def _print_estimate(estimate: dict[str, Any]) -> None:
     rows = {
-        "Method": _describe_method(estimate["recipe"], estimate["calibration"]),
+        "Method": _describe_method(estimate),
         "Size": printing.size_change(estimate["source_bytes"], estimate["output_bytes"]),
         "Memory": _peak(estimate["memory_bytes"], estimate["installed_memory_bytes"], "of memory here"),
         "Disk": _peak(estimate["disk_bytes"], estimate["free_disk_bytes"], "free"),
@@ -182,13 +187,13 @@ def _peak(needed: int, available: int, resource: str) -> str:
     return f"{format_size(needed)} at its peak, {comparison} the {format_size(available)} {resource}"
 
 
-def _describe_method(recipe: dict[str, Any], texts: list[dict[str, Any]]) -> str:
-    steps = []
+def _describe_method(record: dict[str, Any]) -> str:
+    recipe, texts, steps = record["recipe"], record["calibration"], []
     if recipe["rotate"] != "none":
         steps.append(f"QuaRot rotations ({recipe['rotate'].upper()})")
     if recipe["smooth"]:
         steps.append("SmoothQuant")
-    steps.append(METHODS[recipe["method"]].title)
+    steps.append("the source's own quantized weights" if record["kept_codes"] else METHODS[recipe["method"]].title)
     if recipe["scales"] == "mse":
         steps.append("MSE scales")
     if not texts:

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from octavo.checkpoint import kinds, quant_config
+from octavo.checkpoint import declared_schemes, kinds, quant_config
 from octavo.checkpoint.folder import weight_files
 from octavo.checkpoint.header import read_header
 from octavo.checkpoint.source import Source
@@ -45,7 +45,7 @@ class ModelInfo:
 def from_config(source: Source, name: str) -> ModelInfo:
     shape, format = read_shape(source), quant_config.format_name(source)
     kind = kinds.detect(source) or ("embedder" if "embedding" in Path(source.name).name.lower() else "generator")
-    scheme = quant_config.usual_scheme(source)
+    scheme = declared_schemes.usual_scheme(source)
     layers = Counter({(layer, scheme): count for layer, count in shape.linears.items()})
     original = name if format == quant_config.FLOAT else "ORIGINAL"
     cache_scales, sizes = quant_config.has_kv_scheme(source), _sizes(source, shape.family)

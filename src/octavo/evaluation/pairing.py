@@ -89,8 +89,10 @@ def locate_all(checkpoints: list[PathLike], base: PathLike | None) -> tuple[Sour
         raise OctavoError("Give a checkpoint, as in: octavo eval CHECKPOINT")
     original = locate(base) if base is not None else _recorded_original(sources)
     if is_quantized(original):
-        raise OctavoError(f"{original.name} is quantized. Give --base the 16-bit or 32-bit original.")
-    refuse_adapter(original)
+        if original.folder in (source.folder for source in sources):
+            raise OctavoError(f"{original.name} is quantized, and cannot be its own base. Give --base its original.")
+        log.warning("%s is quantized itself. Its decoded weights stand in for the original.", original.name)
+    refuse_adapter(original, quantized=is_quantized(original))
     return original, sources
 
 
@@ -101,7 +103,7 @@ def open_all(original: Source, sources: list[Source], device: torch.device) -> P
         log.warning("%s", note)
     for model in models:
         _require_same_shape(base, model)
-    if any(model.includes_vision for model in models):
+    if any(model.includes_vision for model in (base, *models)):
         base, *models = map(with_vision, (base, *models))
     names = [Path(source.name).name for source in sources]
     labels = [name if names.count(name) == 1 else f"{name}-{number}" for number, name in enumerate(names, 1)]

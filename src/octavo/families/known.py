@@ -75,6 +75,16 @@ CONV1D_TYPES = "gpt2", "openai-gpt", "imagegpt"
 STACKED_IN_VLLM = "aria", "dbrx", "gpt_oss", "inkling"
 # vLLM 0.32 builds their attention without the quantization config, so it stops on the scales of a KV cache.
 NO_CACHE_SCALES_IN_VLLM = "jamba", "lfm2", "lfm2_moe", "zamba2"
+# Those to which vLLM 0.32 gives the quantization config for their embedding, and for their head.
+EMBEDDING_IN_VLLM = {
+    *("llama", "mistral", "phi3", "llama4_text", "glm4", "granite", "granitemoeshared", "gemma3_text", "gemma4_text"),
+    *("qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "qwen3_vl_text", "qwen3_vl_moe_text", "olmoe", "stablelm", "apertus"),
+    *("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm4_moe_lite", "minimax_m2", "nemotron_h", "exaone4"),
+}
+HEAD_IN_VLLM = EMBEDDING_IN_VLLM | {
+    *("mixtral", "granitemoe", "granitemoehybrid", "qwen3_5_text", "qwen3_5_moe_text", "glm4_moe", "lfm2", "lfm2_moe"),
+    *("falcon", "nemotron", "phimoe"),
+}
 # vLLM has no class for them, and cannot run transformers' own either.
 NOT_IN_VLLM = "distilbert", "mpnet"
 

@@ -5,8 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from octavo.checkpoint import quant_config
-from octavo.checkpoint.quant_config import ASCEND_TYPES
+from octavo.checkpoint.declared_schemes import ASCEND_TYPES, ascend_schemes
 from octavo.checkpoint.source import Source
 from octavo.checkpoint.store import Store, Stored
 from octavo.families.layer_names import is_routed
@@ -94,7 +93,7 @@ def _describe(layout: Layout, written: list[Stored]) -> dict[str, Json]:
 
 
 def _read(source: Source, store: Store) -> Store:
-    types = quant_config.ascend_schemes(source)
+    types = ascend_schemes(source)
     if unlisted := [name for name, stored in store.items() if stored.dtype == torch.int8 and name not in types]:
         raise contradiction(f"{unlisted[0]} is int8, but {ASCEND_DESCRIPTION} does not say so")
     store = dict(store)

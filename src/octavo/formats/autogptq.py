@@ -90,7 +90,7 @@ def _describe_auto_round(layout: Layout, written: list[Stored]) -> dict[str, Jso
 def _describe_gptq(layout: Layout, written: list[Stored]) -> dict[str, Json]:
     defaults, overrides = _settings(layout)
     # "-:" before a pattern leaves its layers in float, and "+:" overrides their settings.
-    dynamic: Json = {f"-:{pattern}": {} for pattern in naming.tower_patterns(layout.model)}
+    dynamic: Json = {f"-:{pattern}": {} for pattern in naming.tower_patterns(layout)}
     for name, override in overrides.items():
         sign, settings = ("-", {}) if "bits" in override else ("+", override)
         dynamic |= {f"{sign}:{pattern}": settings for pattern in naming.patterns(name)}

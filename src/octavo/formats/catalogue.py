@@ -6,6 +6,7 @@ from pkgutil import resolve_name
 
 from octavo import registry
 from octavo.checkpoint import quant_config
+from octavo.checkpoint.encoded_stacks import EncodedStack
 from octavo.checkpoint.source import Source
 from octavo.checkpoint.store import Store
 from octavo.checkpoint.views import Quantized
@@ -19,6 +20,12 @@ from octavo.scheme import Scheme
 FORMATS: dict[str, Format] = {
     name: resolve_name(f"octavo.formats.{entry.record}") for name, entry in registry.FORMATS.items()
 }
+_QUANTIZED_NAMES = re.compile(r"\.(qweight|_weight_qdata|weight_packed)$|[._](weight_scale|scale_inv|proj_blocks)$")
+# What other tools call an attention layer's KV scales, and the sides that each name stands for.
+_CACHE_SCALES = {
+    re.compile(rf"(.+)\.({side}_proj\.({side}|output)_scale|(qkv_proj|attn)\.{side}_scale|{side}_cache\.scale)"): side
+    for side in "kv"
+} | {re.compile(r"(.+)\.kv_scale"): "kv"}
 
 
 def declared_format(source: Source) -> Format | None:
@@ -35,7 +42,7 @@ def _detect(source: Source, store: Store) -> Format | None:
 
 def quantized_tensors(store: Store) -> list[str]:
     """Those whose names only a quantized checkpoint has."""
-    return [name for name in store if re.search(r"\.(qweight|_weight_qdata|weight_scale|weight_packed)$", name)]
+    return list(filter(_QUANTIZED_NAMES.search, store))
 
 
 def decode(format: Format, source: Source, store: Store) -> Store:
@@ -47,15 +54,26 @@ def read(source: Source, store: Store) -> tuple[Format | None, Store]:
     """The checkpoint's format, and its tensors with each quantized layer as one `Quantized`."""
     format = _detect(source, store)
     if format:
-        store = decode(format, source, store)
+        store = _with_usual_cache_names(decode(format, source, store))
     leftovers = quantized_tensors(store)
     if leftovers and format:
         raise contradiction(f"it says {format.name}, which has no tensor such as {leftovers[0]}", MisplacedTensorError)
     if leftovers:
         raise contradiction(f"it declares no quantization, but there is {leftovers[0]}", MisplacedTensorError)
-    if format and not any(isinstance(stored, Quantized) for stored in store.values()):
+    if format and not any(isinstance(stored, Quantized | EncodedStack) for stored in store.values()):
         raise contradiction(f"it says {format.name}, but no layer is quantized")
     return format, store
+
+
+def _with_usual_cache_names(store: Store) -> Store:
+    result = dict(store)
+    for key in (key for key in store if key.endswith("scale")):
+        for pattern, sides in _CACHE_SCALES.items():
+            # GPT-2's attention is itself called attn.
+            if (match := pattern.fullmatch(key)) and not match[1].rpartition(".")[2].isdigit():
+                del result[key]
+                result |= {f"{match[1]}.{side}_scale": store[key] for side in sides}
+    return result
 
 
 def require_fit(target: Format, schemes: Collection[Scheme], cache: bool, layout: Layout | None = None) -> None:
@@ -82,5 +100,5 @@ def require_fit(target: Format, schemes: Collection[Scheme], cache: bool, layout
 
     if reason := obstacle(target, layout):
         others = [format.name for format in FORMATS.values() if fits(format)]
-        remedy = f"Use --format {' or '.join(others)}" if others else "No format can; quantize the original again"
+        remedy = f"Use --format {' or '.join(others)}" if others else "No format can, so round it again with `octavo quantize --scheme`"
         raise OctavoError(f"{target.name} cannot hold this model: {reason}. {remedy}.")

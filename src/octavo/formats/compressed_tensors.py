@@ -13,18 +13,20 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from octavo.checkpoint import quant_config
+from octavo.checkpoint.declared_schemes import group_scheme
 from octavo.checkpoint.quant_config import unreadable
 from octavo.checkpoint.source import Source
 from octavo.checkpoint.store import Store, Stored
 from octavo.errors import MisplacedTensorError
-from octavo.families.known import NO_CACHE_SCALES_IN_VLLM
-from octavo.formats import decoding, gpt_oss, naming
+from octavo.families.known import EMBEDDING_IN_VLLM, HEAD_IN_VLLM, NO_CACHE_SCALES_IN_VLLM
+from octavo.formats import block_shapes, decoding, gpt_oss, naming, plain_codes
 from octavo.formats.decoding import contradiction, require
-from octavo.formats.format import Format, Items, Json
+from octavo.formats.format import Format, Items, Json, Table
 from octavo.formats.layout import Layer, Layout
 from octavo.formats.safetensors_writer import by_layer, safetensors_writer
 from octavo.models.experts import Experts
 from octavo.models.initialization import reads_weights_on_loading
+from octavo.models.model import Model
 from octavo.scheme import FP8, FP8A16, W8A8, W8A16, Scheme
 from octavo.weight import QuantizedWeight, code_dtype
 
@@ -39,6 +41,10 @@ def _is_packed(scheme: Scheme) -> bool:
     return scheme.weight_only and not scheme.is_fp8
 
 
+def _compressor(scheme: Scheme) -> str:
+    return "mxfp8-quantized" if scheme.microscaled else _COMPRESSORS[scheme.base]
+
+
 def _dequantizes_on_loading(layout: Layout) -> bool:
     """Whether the config tells transformers to decompress the weights as it loads them. vLLM ignores that key.
 
@@ -50,13 +56,13 @@ def _dequantizes_on_loading(layout: Layout) -> bool:
 
 def _describe(layout: Layout, written: list[Stored]) -> dict[str, Json]:
     targets = naming.targets(layout)
-    compressors = {_COMPRESSORS[scheme.base] for scheme in targets}
+    compressors = {_compressor(scheme) for scheme in targets}
     mixed = len(compressors) > 1
     groups = {}
     for number, (scheme, layers) in enumerate(targets.items()):
         group = groups[f"group_{number}"] = {"targets": layers, **_quantization_args(scheme)}
         if mixed:
-            group["format"] = _COMPRESSORS[scheme.base]
+            group["format"] = _compressor(scheme)
     config: Json = {
         "quant_method": "compressed-tensors",
         "format": "mixed-precision" if mixed else compressors.pop(),
@@ -76,6 +82,8 @@ def _describe(layout: Layout, written: list[Stored]) -> dict[str, Json]:
 
 def _quantization_args(scheme: Scheme) -> Json:
     common = {"num_bits": 8, "type": "float" if scheme.is_fp8 else "int"}
+    if scheme.microscaled:
+        common["scale_dtype"] = "torch.uint8"
     weights: Json = {"strategy": scheme.weight_granularity}
     if scheme.weight_granularity == "group":
         weights["group_size"] = scheme.group_size
@@ -102,8 +110,9 @@ def unpack(words: Tensor, width: int) -> Tensor:
 
 
 def _encode(layer: Layer, weight: QuantizedWeight) -> dict[str, Tensor]:
+    scales = weight.scales[:: weight.scheme.block_rows or 1]
     tensors = {
-        "weight_scale": weight.scales[:: weight.scheme.block_rows or 1],
+        "weight_scale": decoding.to_exponents(scales) if weight.scheme.microscaled else scales,
         "weight_zero_point": weight.zeros,
         "input_scale": weight.input_scale,
         "input_zero_point": weight.input_zero,
@@ -149,31 +158,43 @@ def _transformers_fault(layout: Layout) -> str | None:
 
 def _vllm_fault(layout: Layout) -> str | None:
     for scheme in {layer.scheme for layer in layout.layers.values()}:
-        grouped = scheme.weight_granularity == "group"
+        grouped = scheme.weight_granularity == "group" and not scheme.microscaled
         if not _is_packed(scheme) and (grouped or scheme.asymmetric_weights):
             return f"it has no kernel for {scheme}"
+    if misfit := block_shapes.misfit(layout.layers.values()):
+        return misfit
     if layout.kv_scales and layout.model.skeleton.config.get_text_config().model_type in NO_CACHE_SCALES_IN_VLLM:
         return "it has no place for this architecture's KV scales, so leave out --kv-cache"
     return gpt_oss.vllm_fault(layout) if _is_gpt_oss(layout.model.source) else naming.unread_experts(layout)
+
+
+def _table_obstacle(model: Model, table: Table) -> str | None:
+    known = HEAD_IN_VLLM if table == "head" else EMBEDDING_IN_VLLM
+    if model.skeleton.config.get_text_config().model_type in known:
+        return None
+    return "vLLM is not known to load that in 8 bits for this architecture"
 
 
 def _read(source: Source, store: Store) -> Store:
     config = quant_config.config(source)
     _refuse_unsupported(config)
     groups = {target: group for group in config["config_groups"].values() for target in group["targets"]}
-    schemes = {target: quant_config.group_scheme(group) for target, group in groups.items()}
+    schemes = {target: group_scheme(group) for target, group in groups.items()}
     target_of, ignored = _matcher(list(groups)), _matcher(config.get("ignore") or [])
     store = gpt_oss.split(store) if _is_gpt_oss(source) else dict(store)
-    quantized = [name for name in store if name.endswith((".weight_scale", ".weight_packed"))]
-    quantized += [name for name, stored in store.items() if name.endswith(".weight") and stored.dtype.itemsize == 1]
-    for layer in dict.fromkeys(name.rpartition(".")[0] for name in quantized):
+    coded = {key.removesuffix(".weight"): key for key in plain_codes.coded(store)}
+    with_scales = [name.rpartition(".")[0] for name in store if name.endswith((".weight_scale", ".weight_packed"))]
+    for layer in dict.fromkeys([*with_scales, *coded]):
         is_embedding = "Embedding" in groups and re.search("embed|wte", layer)
         target = target_of(layer) or ("Embedding" if is_embedding else "Linear")
         if ignored(layer) or target not in schemes:
             raise contradiction(f"{layer} is quantized, but config.json says that it is not", MisplacedTensorError)
         if (groups[target].get("format") or config.get("format")) == "pack-quantized":
             require(store, f"{layer}.weight_packed")
-        _read_layer(source, store, layer, schemes[target], groups[target]["weights"].get("strategy") == "tensor")
+        if layer in coded and plain_codes.is_stack(store[coded[layer]]):
+            plain_codes.read(source, store, coded[layer], schemes[target])
+        else:
+            _read_layer(source, store, layer, schemes[target])
     return store
 
 
@@ -205,8 +226,8 @@ def _floats(source: Source) -> Callable[[str], bool]:
     return lambda layer: bool(ignored(layer)) or not (target_of(layer) or "Linear" in targets)
 
 
-def _read_layer(source: Source, store: Store, layer: str, scheme: Scheme, per_tensor: bool) -> None:
-    packed, transposed = f"{layer}.weight_packed" in store, decoding.is_transposed(source)
+def _read_layer(source: Source, store: Store, layer: str, scheme: Scheme) -> None:
+    packed, transposed = f"{layer}.weight_packed" in store, decoding.is_transposed(source, layer)
     if packed:
         shape, words = require(store, f"{layer}.weight_shape", [(2,)]), require(store, f"{layer}.weight_packed").shape
         n, k = shape.read().tolist() if shape.readable else (words[0], 4 * words[1])
@@ -219,10 +240,10 @@ def _read_layer(source: Source, store: Store, layer: str, scheme: Scheme, per_te
 
     # Each scale covers `rows` by `columns` weights.
     rows, columns = scheme.block_rows or 1, scheme.group_size or k
-    if per_tensor:
+    if scheme.per_tensor:
         rows = n
     grid = math.ceil(n / rows), math.ceil(k / columns)
-    shapes = [grid, *_SCALAR] if per_tensor else [grid]
+    shapes = [grid, *_SCALAR] if scheme.per_tensor else [grid]
     scales = require(store, f"{layer}.weight_scale", shapes)
     zeros = input_scale = input_zero = None
     if scheme.asymmetric_weights:
@@ -232,9 +253,12 @@ def _read_layer(source: Source, store: Store, layer: str, scheme: Scheme, per_te
         input_scale = require(store, f"{layer}.input_scale", _SCALAR)
         if scheme.asymmetric_activations:
             input_zero = require(store, f"{layer}.input_zero_point", _SCALAR)
-    scheme = replace(scheme, group_size=decoding.even_group_size(k, scheme.group_size), act_order=g_idx is not None)
+    if not scheme.block_rows:
+        scheme = replace(scheme, group_size=decoding.even_group_size(k, scheme.group_size), act_order=g_idx is not None)
 
     def expand(values: Tensor) -> Tensor:
+        if scheme.block_rows:
+            return values.repeat_interleave(rows, 0)[:n]
         return decoding.expand(values, (n, k), rows, columns) if g_idx is None else values
 
     def weight() -> QuantizedWeight:
@@ -247,17 +271,19 @@ def _read_layer(source: Source, store: Store, layer: str, scheme: Scheme, per_te
             zero_points = expand(unpack(zeros.read().T, n).T if zeros.dtype == torch.int32 else zeros.read().char())
         x_scale = decoding.positive(input_scale).reshape(1) if input_scale else None
         x_zero = input_zero.read().char().reshape(1) if input_zero else None
-        return QuantizedWeight(values, expand(decoding.finite(scales)), scheme, x_scale, zero_points, x_zero, g_idx)
+        return QuantizedWeight(values, expand(decoding.scales(scales)), scheme, x_scale, zero_points, x_zero, g_idx)
 
     decoding.merge_layer(source, store, layer, _SUFFIXES, scheme, (n, k), weight)
 
 
 FORMAT = Format(
     name="compressed-tensors",
-    holds=lambda scheme: not scheme.act_order,
+    holds=lambda scheme: not (scheme.act_order or scheme.prescaled),
     holds_mixes=True,
     holds_kv_scales=True,
     holds_stacks=True,
+    holds_draft=True,
+    table_obstacle=_table_obstacle,
     loaders_cast_scales=True,
     writer=safetensors_writer(_encode_items, _describe),
     loaders=("octavo", "vllm", "transformers"),

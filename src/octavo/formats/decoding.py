@@ -1,6 +1,7 @@
 """What the formats' readers share: validating a layer's tensors, and merging them into one `Quantized` weight."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
@@ -16,10 +17,12 @@ from octavo.scheme import Scheme
 from octavo.weight import QuantizedWeight
 
 Shapes = Sequence[tuple[int, ...]]
+_EXPONENTS = torch.uint8, torch.float8_e8m0fnu
 
 
-def is_transposed(source: Source) -> bool:
-    return source.config.get("model_type") in CONV1D_TYPES
+def is_transposed(source: Source, layer: str) -> bool:
+    """Whether it is a Conv1D layer. The head and the embedding of such a model are not."""
+    return source.config.get("model_type") in CONV1D_TYPES and bool(re.search(r"\.\d+\.", layer))
 
 
 def contradiction(detail: str, kind: type[OctavoError] = OctavoError) -> OctavoError:
@@ -50,8 +53,31 @@ def optional(store: Store, name: str, shapes: Shapes) -> Stored | None:
 def finite(stored: Stored) -> Tensor:
     values = stored.read()
     if not values.float().isfinite().all():
-        raise OctavoError(f"{stored.name} in {stored.file} is not finite. Quantize the original again.")
+        raise _not_finite(stored)
     return values
+
+
+def scales(stored: Stored) -> Tensor:
+    """Weight scales as numbers, even if they are stored as exponents."""
+    if stored.dtype not in _EXPONENTS:
+        return finite(stored)
+    values = from_exponents(stored.read())
+    if not values.isfinite().all():
+        raise _not_finite(stored)
+    return values
+
+
+def from_exponents(exponents: Tensor) -> Tensor:
+    """E8M0 is a power of two with a bias of 127, or NaN for 255. bfloat16 holds each exactly."""
+    return exponents.view(torch.float8_e8m0fnu).bfloat16()
+
+
+def to_exponents(scales: Tensor) -> Tensor:
+    return scales.float().to(torch.float8_e8m0fnu).view(torch.uint8)
+
+
+def _not_finite(stored: Stored) -> OctavoError:
+    return OctavoError(f"{stored.name} in {stored.file} is not finite. Quantize the original again.")
 
 
 def positive(stored: Stored) -> Tensor:
@@ -99,7 +125,7 @@ def merge_layer(
 ) -> None:
     """Replace whichever `layer.suffix` tensors the store has with one `Quantized` under `layer.weight`."""
     file, *_ = [store.pop(name).file for suffix in suffixes if (name := f"{layer}.{suffix}") in store]
-    key, transposed = f"{layer}.weight", is_transposed(source) and not layer.endswith("head")
+    key, transposed = f"{layer}.weight", is_transposed(source, layer)
     if transposed:
         shape = shape[::-1]
     store[key] = Quantized(

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor
 
 from octavo.checkpoint.source import Source
 from octavo.checkpoint.store import Store
+from octavo.errors import InternalError
 from octavo.families.known import NOT_IN_VLLM
 from octavo.formats.layout import Layout
 from octavo.formats.sharding import Part, Shard
@@ -21,6 +22,7 @@ from octavo.weight import QuantizedWeight
 Item = Tensor | QuantizedWeight
 # By their keys in the model's store.
 Items = Mapping[str, Item]
+Table = Literal["head", "embeddings"]
 Json = dict[str, Any]
 # Writes one file of weights to the given path.
 Save = Callable[[Path], None]
@@ -44,16 +46,25 @@ class Writer:
     metadata: Callable[[Layout, list[Path]], dict[str, Json]] = lambda layout, paths: {}
 
 
+def _not_written(*arguments: object) -> NoReturn:
+    raise InternalError("Octavo only reads this format.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Format:
     name: str
+    bits: int = 8  # With fewer, a checkpoint is only a source to quantize, and a base to compare with.
 
-    # What it can hold.
-    holds: Callable[[Scheme], bool]
+    # What Octavo can write in it.
+    holds: Callable[[Scheme], bool] = lambda scheme: False
     holds_mixes: bool = False  # layers with different element types in one checkpoint
     holds_kv_scales: bool = False  # scales for an FP8 KV cache
     holds_stacks: bool = False  # quantized blocks in more than one list: an encoder's or a vision tower's
     holds_unused: bool = True  # tensors that the model does not load
+    holds_draft: bool = False  # quantized MTP layers
+    # For --include: why its engines would not load this model's head or embedding in 8 bits, or None if they would.
+    table_obstacle: Callable[[Model, Table], str | None] = lambda model, table: "this format's engines need it in float"
+    ties_tables: bool = False  # a quantized head and embedding that share their weights
     needs_architecture: bool = False  # the tensors' names and shapes are not enough to write it
     # Why it cannot hold this model, with the remedy, or None if it can.
     obstacle: Callable[[Layout], str | None] = lambda layout: None
@@ -61,12 +72,12 @@ class Format:
 
     # What it requires of the rounding.
     group_size: int | None = None  # its own size of group, which is then the default
-    embedding_scheme: Scheme | None = None  # for the embedding and the head. None: they stay in float.
+    embedding_scheme: Scheme | None = None  # if it always quantizes the embedding and the head
     scale_dtype: torch.dtype | None = None  # None: the model's
     loaders_cast_scales: bool = False  # to the model's dtype, whatever dtype they are stored in
     narrow_range: bool = False  # the largest weight maps to 127 instead of 127.5, as in the format's own tool
 
-    writer: Writer
+    writer: Writer = Writer(_not_written, _not_written)
     # For a compiler's input: each weight is stored as code times scale, so the checkpoint opens as a float model.
     stores_floats: bool = False
     # For a compiler that calibrates again: writes the calibration samples into the checkpoint's folder.
@@ -89,7 +100,8 @@ def loader_faults(format: Format, layout: Layout) -> dict[str, str]:
     config = layout.model.skeleton.config
     if config.model_type in NOT_IN_VLLM or (config.is_encoder_decoder and config.model_type != "whisper"):
         faults["vllm"] = "it does not have this architecture"
-    return {name: fault for name, fault in faults.items() if fault}
+    faults["sglang"] = faults["vllm"]  # Its layers and loaders are derived from vLLM's.
+    return {name: fault for name, fault in faults.items() if fault and (name != "sglang" or name in format.loaders)}
 
 
 def cache_keys(attention: str) -> tuple[str, str]:

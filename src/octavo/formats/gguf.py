@@ -220,6 +220,7 @@ FORMAT = Format(
     holds_unused=False,
     needs_architecture=True,
     group_size=BLOCK,
+    ties_tables=True,
     embedding_scheme=SCHEME,  # as in llama.cpp's own Q8_0
     scale_dtype=torch.float16,
     writer=Writer(_shards, lambda layout, shard, reader: partial(_write, layout, reader)),

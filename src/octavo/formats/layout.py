@@ -50,13 +50,22 @@ class Layout:
         return list(by_block.values())
 
     def only_blocks(self) -> "Layout":
-        """With the embedding and the head in float, as most formats have them."""
-        outside = self.model.embedding, self.model.head
-        return replace(self, layers={key: layer for key, layer in self.layers.items() if layer.module not in outside})
+        """With everything outside the decoder blocks in float, as most formats have it."""
+        inside = {key for keys in self.block_keys for key in keys}
+        return replace(self, layers={key: layer for key, layer in self.layers.items() if key in inside})
+
+    @property
+    def head(self) -> Layer | None:
+        """None if it stays in float. A head that is tied is the embedding's layer."""
+        return self.layers.get(self.model.stored_as.get(f"{self.model.head}.weight", ""))
+
+    @property
+    def embedding(self) -> Layer | None:
+        return self.layers.get(self.model.stored_as[f"{self.model.embedding}.weight"])
 
     @property
     def usual_scheme(self) -> Scheme:
-        return Counter(layer.scheme for layer in self.layers.values()).most_common(1)[0][0]
+        return Counter(layer.scheme for layer in self.only_blocks().layers.values()).most_common(1)[0][0]
 
 
 def block_layers(

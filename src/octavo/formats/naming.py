@@ -20,20 +20,26 @@ def float_layers(layout: Layout) -> list[str]:
     embeddings = {model.stored_as.get(f"{name}.weight") for name, module in modules if isinstance(module, nn.Embedding)}
     matrices = (key for key, stored in model.store.items() if key.endswith(".weight") and len(stored.shape) == 2)
     names = [key.removesuffix(".weight") for key in matrices if key not in embeddings and key not in layout.layers]
-    if model.head and model.stored_as[f"{model.head}.weight"] in embeddings:
+    if model.head and model.stored_as[f"{model.head}.weight"] in embeddings and not layout.head:
         names.append(model.head)
     if model.tensors_only and not model.head and model.kind == "generator":
         names.append("lm_head")  # A tied head is not in the files, and this is its usual name.
     return names
 
 
-def ignore_list(layout: Layout) -> list[str]:
-    """Every name under which a loader might look for a linear layer that stays float."""
+def float_modules(layout: Layout) -> list[str]:
+    """The linear layers that stay float, by their names in the model."""
     model = layout.model
     quantized = {name for layer in layout.layers.values() for name in (layer.module, layer.stored)}
+    quantized |= {model.head or ""} if layout.head else set()
     modules = model.skeleton.named_modules(remove_duplicate=False)
     floats = [name for name, module in modules if isinstance(module, nn.Linear | Conv1D) and name not in quantized]
-    floats = _with_values(model, floats)
+    return _with_values(model, floats)
+
+
+def ignore_list(layout: Layout) -> list[str]:
+    """Every name and pattern under which a loader might look for a linear layer that stays float."""
+    model, floats = layout.model, float_modules(layout)
     ignore = [*floats, *float_layers(layout)]
     if model.tensors_only:
         # The other names that a tied head may have. No layer of a numbered block matches them.
@@ -41,14 +47,17 @@ def ignore_list(layout: Layout) -> list[str]:
     if _loads_as_other_classes(model):
         blocks = tuple(f"{block}." for block in model.blocks)
         ignore += [f"re:{_under_any_prefix(name)}" for name in floats if name.startswith(blocks)]
-        if not architecture.is_encoder(model.skeleton.config):
+        if not (layout.head or architecture.is_encoder(model.skeleton.config)):
             ignore.append("lm_head")
-    ignore += [f"re:{pattern}" for pattern in tower_patterns(model)]
-    ignore += [f"re:{inside(without_prefix(stack))}" for stack in _float_experts(layout)]
+    if layout.embedding:
+        tables = (name for name, module in model.skeleton.named_modules() if isinstance(module, nn.Embedding))
+        ignore += [name for name in tables if name != model.embedding]
+    ignore += [f"re:{pattern}" for pattern in tower_patterns(layout)]
+    ignore += [f"re:{inside(without_prefix(stack))}" for stack in float_experts(layout)]
     return list(dict.fromkeys(ignore))
 
 
-def _float_experts(layout: Layout) -> list[str]:
+def float_experts(layout: Layout) -> list[str]:
     """vLLM looks up three layers of the first expert, even if the experts are stored stacked or have only two."""
     model, stacks = layout.model, []
     for parameter, key in model.stored_as.items():
@@ -56,6 +65,9 @@ def _float_experts(layout: Layout) -> list[str]:
             is_stack = len(model.store[key].shape) == 3
             if is_stack or (is_routed(parameter) and len(model.store[key].shape) == 2):
                 stacks += [found[0] for name in (parameter, key) if (found := re.match(r".*experts(?=\.)", name))]
+    # A draft head's stacks stay float even if its other layers are included.
+    drafts = [key for key in unused(model) if len(model.store[key].shape) == 3] if _has_draft(layout) else []
+    stacks += [found[0] for key in drafts if (found := re.match(r".*experts(?=\.)", key))]
     quantized = {fused_group(name) for layer in layout.layers.values() for name in (layer.module, layer.stored)}
     return [stack for stack in dict.fromkeys(stacks) if stack not in quantized]
 
@@ -65,6 +77,14 @@ def targets(layout: Layout) -> dict[Scheme, list[str]]:
     default = layout.usual_scheme
     by_scheme = {default: ["Linear"]}
     for layer in layout.layers.values():
+        if layer is layout.embedding:
+            # For Llama, vLLM gives this module no name, so only its class can match.
+            by_scheme.setdefault(layer.scheme, []).append("Embedding")
+            continue
+        if layer is layout.head:
+            # In vLLM it is no `Linear`, and has its wrapper's prefix.
+            by_scheme.setdefault(layer.scheme, []).extend([layer.module, f"re:{_under_any_prefix(layer.module)}"])
+            continue
         if layer.scheme == default:
             continue
         modules = _with_values(layout.model, [layer.module])
@@ -111,9 +131,14 @@ def float_in_blocks(layout: Layout) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def towers(model: Model) -> list[str]:
-    """The vision towers and the draft head. Engines rename and fuse their layers, so each is ignored as a whole."""
-    return [name.rpartition(".")[2] for name in model.towers] + draft_parts(model)
+def towers(layout: Layout) -> list[str]:
+    """The vision towers and a float draft head. Engines rename and fuse their layers, so each is ignored as a whole."""
+    drafts = [] if _has_draft(layout) else draft_parts(layout.model)
+    return [name.rpartition(".")[2] for name in layout.model.towers] + drafts
+
+
+def _has_draft(layout: Layout) -> bool:
+    return any(draft_head(key, layout.model.source.config) for key in unused(layout.model) if key in layout.layers)
 
 
 def draft_parts(model: Model) -> list[str]:
@@ -126,8 +151,8 @@ def patterns(layer: str) -> list[str]:
     return [rf"{fused}($|\.)"] if is_routed(layer) else [_under_any_prefix(layer), f"{fused}$"]
 
 
-def tower_patterns(model: Model) -> list[str]:
-    patterns = {tower: inside(tower) for tower in towers(model)}
+def tower_patterns(layout: Layout) -> list[str]:
+    model, patterns = layout.model, {tower: inside(tower) for tower in towers(layout)}
     if model.includes_vision:
         tower = next(name for name in model.towers if model.blocks[0].startswith(f"{name}.")).rpartition(".")[2]
         # All of it but its blocks. Engines differ in the levels between the tower and their list.

@@ -7,10 +7,11 @@ from functools import partial
 from torch import Tensor
 
 from octavo.checkpoint import kinds, quant_config
+from octavo.checkpoint.encoded_stacks import EncodedStack
 from octavo.checkpoint.source import Source, fetch, refuse_adapter
 from octavo.checkpoint.store import Store, open_store
 from octavo.checkpoint.views import Quantized
-from octavo.errors import OctavoError
+from octavo.errors import OctavoError, UnreadableError
 from octavo.formats import catalogue, decoding, mobilint
 from octavo.formats.format import cache_keys
 from octavo.models import architecture
@@ -20,18 +21,26 @@ from octavo.models.stand_in import build_stand_in
 from octavo.recipe import Kind
 
 
-def open_model(source: Source, kind: Kind | None = None, store: Store | None = None, to_run: bool = True) -> Model:
+def open_model(
+    source: Source,
+    kind: Kind | None = None,
+    store: Store | None = None,
+    to_run: bool = True,
+    keep_stacks: bool | None = None,
+) -> Model:
     """The weights are downloaded if necessary, unless the caller has already listed the files' tensors in `store`.
 
     Unless it is opened `to_run`, a model that transformers cannot build gets a stand-in for its skeleton.
+    `keep_stacks` leaves float experts stacked. By default a quantized checkpoint does, as its loaders expect.
     """
     if to_run:
         architecture.require_buildable(source)
     if store is None:
         source, store = download(source)
     format, store = catalogue.read(source, store)
-    # Stacks that a quantized checkpoint has left in float stay as its loaders expect them.
-    build = build_stand_in if architecture.why_unbuildable(source) else partial(build_model, keep_stacks=bool(format))
+    if keep_stacks is None:
+        keep_stacks = bool(format) and not any(isinstance(stored, EncodedStack) for stored in store.values())
+    build = build_stand_in if architecture.why_unbuildable(source) else partial(build_model, keep_stacks=keep_stacks)
     model = build(source, store, kind or kinds.detect(source) or "generator")
     if not format:
         return model
@@ -54,6 +63,7 @@ def download(source: Source) -> tuple[Source, Store]:
 def open_quantized(source: Source, kind: Kind | None = None, to_run: bool = True) -> Model:
     """`open_model` for a checkpoint that must be quantized. A float model on the Hub is refused without its weights."""
     refuse_adapter(source, quantized=True)
+    require_8_bits(source)
     if source.revision and not quant_config.is_quantized(source):
         source = fetch(source, weights=False)
         if not quant_config.is_quantized(source):
@@ -62,6 +72,14 @@ def open_quantized(source: Source, kind: Kind | None = None, to_run: bool = True
     if model.format is None:
         raise _not_quantized(source)
     return model
+
+
+def require_8_bits(source: Source) -> None:
+    if (format := catalogue.declared_format(source)) and format.bits != 8:
+        raise UnreadableError(
+            f"{source.name} is {format.bits}-bit, and Octavo takes only 8-bit checkpoints. `octavo plan` can still "
+            "size it, and `octavo quantize` can take it to 8 bits."
+        )
 
 
 def _not_quantized(source: Source) -> OctavoError:
@@ -83,7 +101,8 @@ def _without_zero_biases(model: Model) -> Model:
 
 def cache_scales(model: Model) -> dict[str, list[Tensor]]:
     """For each attention layer, the scales of its keys and of its values: one of each, or one for each head."""
-    if not quant_config.has_kv_scheme(model.source):
+    # ModelOpt may declare an FP8 cache and store no scales, for the engine to use 1.
+    if not quant_config.has_kv_scheme(model.source) or not any(key.endswith(".k_scale") for key in model.store):
         return {}
     config = model.skeleton.config.get_text_config()
     # In Gemma 4 the blocks differ in their number of heads, and transformers then refuses to give one for the model.

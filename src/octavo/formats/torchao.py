@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octavo.checkpoint import quant_config
+from octavo.checkpoint.declared_schemes import TORCHAO_CONFIGS, torchao_schemes
 from octavo.checkpoint.quant_config import unreadable
 from octavo.checkpoint.source import Source
 from octavo.checkpoint.store import Store, Stored
@@ -89,14 +89,14 @@ def _describe(layout: Layout, written: list[Stored]) -> dict[str, Json]:
     data = {} if scheme.is_fp8 and scheme.weight_only else {"granularity": {**_PER_ROW, "_version": 1}}
     config = {
         "quant_method": "torchao",
-        "quant_type": {"default": _object(quant_config.TORCHAO_CONFIGS[scheme.base], data, _version=2)},
-        "modules_to_not_convert": list(dict.fromkeys([*skipped, *naming.towers(layout.model)])),
+        "quant_type": {"default": _object(TORCHAO_CONFIGS[scheme.base], data, _version=2)},
+        "modules_to_not_convert": list(dict.fromkeys([*skipped, *naming.towers(layout)])),
     }
     return {"config.json": {"quantization_config": config}}
 
 
 def _read(source: Source, store: Store) -> Store:
-    allowed = quant_config.torchao_schemes(source)
+    allowed = torchao_schemes(source)
     by_file = {stored.file: stored for stored in store.values()}
     store, metadata = dict(store), {file: stored.notes() for file, stored in by_file.items()}
     if other := next((name for name in store if "._" in name and not name.endswith(_SUFFIXES)), None):
@@ -130,6 +130,7 @@ def _read_layer(source: Source, store: Store, layer: str, entry: Json) -> Scheme
         activations=element if inputs else None,
         group_size=decoding.even_group_size(k, columns) if columns < k else None,
         block_rows=rows if 1 < rows < n and columns < k else None,
+        per_tensor=grid == (1, 1),
         asymmetric_weights=decoding.has_nonzero(zeros),
         asymmetric_activations=bool(_ASYMMETRIC.search(json.dumps(inputs))),
     )

@@ -20,7 +20,7 @@ from octavo.errors import abbreviate
 from octavo.families.layer_names import draft_head
 from octavo.models import probe, replay
 from octavo.models.calls import agree, cloned, hidden_states
-from octavo.models.model import Model, is_tied, unused
+from octavo.models.model import Model, is_tied, untied, unused
 from octavo.models.residual import residual_layers
 from octavo.models.sites import TOLERANCE, Site, norm_offset
 from octavo.models.structure import BlockKind, Structure, for_every_expert, writable
@@ -216,7 +216,7 @@ def rotated(model: Model, structure: Structure, r1: Rotation | None, r2: bool, s
         changes.rotate_inputs([model.embedding, head], r1)
         for projector in _projectors(model):
             changes.rotate_outputs(projector, r1)
-        model = _untied(model) if is_tied(model) else model
+        model = untied(model) if is_tied(model) else model
     for index, site in _value_sites(model, structure) if r2 else []:
         _add_r2(changes, site, f"{model.blocks[index]}.", seed + 1 + index, model.device)
 
@@ -235,14 +235,3 @@ def _rotated_outputs(matrix: Rotation, rows: Tensor | slice, x: Tensor) -> Tenso
     """Rotate a weight's or a bias's outputs: all of them, or the values' where the layer is fused with others."""
     x[rows] = matrix(x[rows].movedim(0, -1)).movedim(-1, 0)
     return x
-
-
-def _untied(model: Model) -> Model:
-    table, head = model.stored_as[f"{model.embedding}.weight"], f"{model.head}.weight"
-    store = {key: stored for key, stored in model.store.items() if key != table and model.duplicates.get(key) != table}
-    # Either side of the tie may be the one that was stored.
-    embedding = f"{model.embedding}.weight" if table == head else table
-    store = {embedding: model.store[table], head: model.store[table], **store}
-    stored_as = {**model.stored_as, f"{model.embedding}.weight": embedding, head: head}
-    duplicates = {key: kept for key, kept in model.duplicates.items() if kept != table}
-    return replace(model, store=store, stored_as=stored_as, duplicates=duplicates)

@@ -1,14 +1,17 @@
 """Round to nearest (RTN). On the CPU, `csrc/rounding.h` does it in one pass over memory, where torch takes six."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from octavo import _native
 from octavo.errors import InternalError
 from octavo.methods.method import Method
 from octavo.scheme import Scheme
 from octavo.util.devices import CPU
-from octavo.weight import QuantizedWeight, code_dtype, quant_max, to_codes
+from octavo.weight import QuantizedWeight, code_dtype, power_of_two_above, quant_max, to_codes
 
 _DTYPES = torch.float32, torch.bfloat16, torch.float16  # in the order of `Dtype` in csrc/kernel.h
 
@@ -26,8 +29,12 @@ def quantize(
     `search` looks for the scales with the least squared error. `narrow_range` takes the largest weight to 127, not to
     127.5. A value that is not finite makes its scale not finite.
     """
-    if scheme.block_rows or scheme.asymmetric_weights or scheme.act_order:
-        raise InternalError(f"Octavo cannot round to {scheme}: it makes only symmetric scales for channels and groups.")
+    if scheme.asymmetric_weights or scheme.act_order or scheme.prescaled:
+        raise InternalError(f"Octavo cannot round to {scheme}: it makes only plain, symmetric scales.")
+    if scheme.block_rows:
+        return _in_blocks(weight, scheme, lambda rows: quantize(rows, scheme.base, scale_dtype, kernel, search))
+    if scheme.microscaled:
+        return _microscaled(weight, scheme)
     n, k = weight.shape
     weight = (weight if weight.dtype in _DTYPES else weight.float()).detach().contiguous()
     if weight.device != CPU:
@@ -46,6 +53,25 @@ def quantize(
         torch.get_num_threads(),
     )
     return QuantizedWeight(codes.view(code_dtype(scheme)), scales.to(scale_dtype), scheme)
+
+
+def _in_blocks(weight: Tensor, scheme: Scheme, per_channel: Callable[[Tensor], QuantizedWeight]) -> QuantizedWeight:
+    """Each block is rounded as one long channel. Those at a ragged edge are filled up with zeros."""
+    assert scheme.block_rows and scheme.group_size
+    (n, k), height, width = weight.shape, scheme.block_rows, scheme.group_size
+    padded = pad(weight, (0, -k % width, 0, -n % height)) if k % width or n % height else weight
+    blocks = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height)).transpose(1, 2)
+    rounded = per_channel(blocks.reshape(-1, height * width))
+    codes = rounded.codes.view(blocks.shape).transpose(1, 2).reshape(padded.shape)[:n, :k]
+    scales = rounded.scales.view(blocks.shape[:2]).repeat_interleave(height, 0)[:n]
+    return QuantizedWeight(codes.contiguous(), scales, scheme)
+
+
+def _microscaled(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
+    """There is nothing to search for: a power of two changes no mantissa. bfloat16 holds every such scale exactly."""
+    groups = weight.detach().float().unflatten(1, (-1, scheme.group_size))
+    scales = power_of_two_above(groups.abs().amax(2, keepdim=True) / quant_max(scheme))
+    return QuantizedWeight(to_codes(groups / scales, scheme).flatten(1), scales[:, :, 0].bfloat16(), scheme)
 
 
 def scale_for(values: Tensor, scheme: Scheme, dtype: torch.dtype) -> Tensor:

@@ -50,12 +50,14 @@ def _fill(
     return substitute(module) if substitute else module
 
 
-def embed(embedding: nn.Module, read: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
-    """Run an embedding's own `forward`, which may scale its output, on a float32 table of only the needed rows."""
+def embed(
+    embedding: nn.Module, read: Callable[[Tensor], Tensor], ids: Tensor, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """Run an embedding's own `forward`, which may scale its output, on a table of only the needed rows."""
     rows, renumbered = ids.unique(return_inverse=True)
     # A shallow copy, so that several threads may share the module.
     view = copy(embedding)
-    table = read(rows).to(ids.device).float()
+    table = read(rows).to(ids.device).to(dtype)
     vars(view).update(_parameters={**embedding._parameters, "weight": table}, padding_idx=None)
     return type(embedding).forward(view, renumbered)
 

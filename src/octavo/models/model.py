@@ -1,6 +1,7 @@
 """A model whose weights stay on disk until a part of it is asked for."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,7 +17,7 @@ from octavo import manifest
 from octavo.checkpoint.kinds import named_architecture
 from octavo.checkpoint.source import Source
 from octavo.checkpoint.store import Store, Stored
-from octavo.checkpoint.views import recast
+from octavo.checkpoint.views import Quantized, recast
 from octavo.errors import MisplacedTensorError, OctavoError, abbreviate
 from octavo.families.family import Family
 from octavo.families.known import FAMILIES
@@ -24,6 +25,7 @@ from octavo.families.layer_names import draft_head
 from octavo.models import architecture, parts, stack_layouts, stacks, weight_names
 from octavo.models.experts import Experts, SharedExperts
 from octavo.recipe import Kind
+from octavo.scheme import Scheme
 from octavo.util.devices import CPU
 
 # Builds the replacement for a module, from the original with everything but its own weight loaded.
@@ -32,7 +34,7 @@ _COUNT_KEYS = re.compile(r"(num_hidden_|num_|n_|decoder_|encoder_)layers?|depth|
 _MAX_UNCHECKED_COUNT = 128
 # Old checkpoints store positions, masks and rotary tables, which models now compute and vLLM skips.
 _COMPUTED = "position_ids", "inv_freq", "cos_cached", "sin_cached", "attn.bias", "attention.bias", "masked_bias"
-SCALES = re.compile(r"\.(weight_scale|_weight_scale|scales|input_scale|deq_scale|[kv]_scale)$")
+SCALES = re.compile(r"[._](weight_scale|scale_inv|input_scale|activation_scale)$|\.(scales|deq_scale|[kv]_scale)$")
 CACHE_SCALES = re.compile(r"\.(k|v|q|kv|prob)_(scale|zero_point)$|\.[kv]_cache\.scale$")
 
 
@@ -164,6 +166,10 @@ def with_vision(model: Model) -> Model:
     return model if model.includes_vision else replace(model, blocks=model.vision_blocks + model.blocks)
 
 
+def without_vision(model: Model) -> Model:
+    return replace(model, blocks=[name for name in model.blocks if name not in model.vision_blocks])
+
+
 def in_dtype(model: Model, name: str | None) -> Model:
     """The model with its float tensors to be written in this dtype, or as it is for None."""
     return replace(model, store=recast(model.store, model.dtype, getattr(torch, name))) if name else model
@@ -247,6 +253,18 @@ def is_tied(model: Model) -> bool:
     return list(model.stored_as.values()).count(model.stored_as.get(f"{model.head}.weight", "")) > 1
 
 
+def untied(model: Model) -> Model:
+    """The model with a tensor of its own for the head."""
+    table, head = model.stored_as[f"{model.embedding}.weight"], f"{model.head}.weight"
+    store = {key: stored for key, stored in model.store.items() if key != table and model.duplicates.get(key) != table}
+    # Either side of the tie may be the one that was stored.
+    embedding = f"{model.embedding}.weight" if table == head else table
+    store = {embedding: model.store[table], head: model.store[table], **store}
+    stored_as = {**model.stored_as, f"{model.embedding}.weight": embedding, head: head}
+    duplicates = {key: kept for key, kept in model.duplicates.items() if kept != table}
+    return replace(model, store=store, stored_as=stored_as, duplicates=duplicates)
+
+
 def weight_paths(model: Model) -> list[Path]:
     return sorted({stored.file for stored in model.store.values()})
 
@@ -280,6 +298,12 @@ def refuse_unexpected_tensors(model: Model) -> None:
         )
 
 
+def stored_scheme(model: Model) -> Scheme | None:
+    """That of most of its 8-bit layers, if it has any."""
+    schemes = Counter(stored.scheme for stored in model.store.values() if isinstance(stored, Quantized))
+    return schemes.most_common(1)[0][0] if schemes else None
+
+
 def source_record(model: Model, fingerprint: str | None = None) -> manifest.Source:
     model_type, model_class = model.skeleton.config.model_type, type(model.skeleton).__name__
     if model.tensors_only:
@@ -295,4 +319,5 @@ def source_record(model: Model, fingerprint: str | None = None) -> manifest.Sour
         family=model.family.name if model.family else None,
         weights_bytes=sum(path.stat().st_size for path in weight_paths(model)),
         fingerprint=fingerprint,
+        quantized=str(stored_scheme(model) or model.format) if model.format else None,
     )

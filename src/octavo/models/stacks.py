@@ -9,6 +9,8 @@ from functools import partial
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from octavo.checkpoint.encoded_stacks import QuantizedStack, expert_layers
+from octavo.checkpoint.quant_config import unreadable
 from octavo.checkpoint.store import Store, Stored
 from octavo.checkpoint.views import rearranged_view
 from octavo.errors import MisplacedTensorError
@@ -83,6 +85,14 @@ def _views(
     def select(*shares: Tensor) -> Tensor:
         return slot.select((convert(*shares) if isinstance(origin, Conversion) else shares[0]).reshape(share_shape))
 
+    # Where the gate and the up layer have a stack each, each view comes from its own.
+    own = -(slot.half or 0)
+    if isinstance(quantized := stacks[own], QuantizedStack):
+        # The other stack adds nothing to this layer, so the same values can stand in for it.
+        if layers := expert_layers(quantized, lambda share: select(*[share] * len(stacks))):
+            return layers
+        raise unreadable(f"experts whose scales follow neither their channels nor blocks ({quantized.name})")
+
     views: list[Stored] = []
     for number in range(count):
         shares = [_share(stored, count, number) for stored in stacks]
@@ -90,8 +100,7 @@ def _views(
             first = shares[0].first + (slot.half or 0) * math.prod(shape)
             views.append(replace(shares[0], shape=shape, first=first))
         else:
-            # Where the gate and the up layer have a stack each, each view is named after its own.
-            views.append(rearranged_view(shares[-(slot.half or 0)], shape, select, shares))
+            views.append(rearranged_view(shares[own], shape, select, shares))
     return views
 
 

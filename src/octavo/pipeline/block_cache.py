@@ -38,8 +38,9 @@ class BlockResult:
     def add(self, layer: Layer, weight: QuantizedWeight) -> None:
         name = _name(layer, weight.scheme)
         self.tensors |= {f"{name} codes": weight.codes, f"{name} scales": weight.scales}
-        if weight.input_scale is not None:
-            self.tensors[f"{name} input"] = weight.input_scale
+
+    def add_input_scale(self, layer: Layer, scale: Tensor) -> None:
+        self.tensors[f"{_name(layer, layer.scheme)} input"] = scale
 
 
 def save(work: Workspace, index: int, result: BlockResult, team: World) -> None:
@@ -65,9 +66,12 @@ def open_block(work: Workspace, index: int) -> Store:
 
 
 def read_weight(block: Store, layer: Layer) -> QuantizedWeight:
-    name = _name(layer, layer.scheme)
-    input_scale = block[f"{name} input"].read() if layer.scheme.static else None
+    name, input_scale = _name(layer, layer.scheme), read_input_scale(block, layer)
     return QuantizedWeight(block[f"{name} codes"].read(), block[f"{name} scales"].read(), layer.scheme, input_scale)
+
+
+def read_input_scale(block: Store, layer: Layer) -> Tensor | None:
+    return block[f"{_name(layer, layer.scheme)} input"].read() if layer.scheme.static else None
 
 
 def read_report(work: Workspace, index: int) -> BlockReport | None:

@@ -116,7 +116,7 @@ def _first_that_holds(holds: Callable[[int], bool], most: int) -> int:
 
 
 def _group_count(job: Job) -> int:
-    return len({fused_group(layer.module) for layer in job.layers.values()})
+    return len({fused_group(layer.module) for layer in job.layout.only_blocks().layers.values()})
 
 
 def _ranked_moves(job: Job, blocks: list[Store], work: Workspace, step: Step) -> list[Move]:
@@ -133,8 +133,7 @@ def _ranked_moves(job: Job, blocks: list[Store], work: Workspace, step: Step) ->
             if job.budget_has_fallback:
                 fallback = replace(layer, scheme=BUDGET_FALLBACK)
                 variants[layer.module][group, True] = partial(_quantized_linear, block, fallback, device)
-    for layer in job.layers.values():
-        group_sizes[fused_group(layer.module)] += math.prod(layer.shape)
+            group_sizes[group] += math.prod(layer.shape)
 
     block_inputs = SpillStore(work.root / "ranking", estimate.activation_room(job), device)
     float_model = replace(_mixed_model(job, blocks), substitutes={})
@@ -160,11 +159,17 @@ def _mixed_model(job: Job, blocks: list[Store]) -> Model:
         if block_cache.CACHE_SCALES in block:
             scales = block[block_cache.CACHE_SCALES].read()
             substitutes[attention_of(job.model, index)] = partial(with_fp8_cache, scales, device)
-    # A rotated embedding and head are rounded again when they are stored in 16 bits.
+    # The embedding and the head are rounded if they are included. If they are rotated, storing them rounds them too.
     for key, stored in store.items():
-        if isinstance(stored, Transformed):
+        if (table := job.layers.get(key)) and table.module in (job.model.head, job.model.embedding):
+            store[key] = transformed_view(stored, partial(_as_rounded, job, table), True, device)
+        elif isinstance(stored, Transformed):
             store[key] = transformed_view(stored, partial(_as_stored, stored.dtype), stored.by_row, device)
     return replace(job.model, store=store, substitutes=substitutes)
+
+
+def _as_rounded(job: Job, table: Layer, rows: torch.Tensor) -> torch.Tensor:
+    return job.round_to_nearest(rows, table).dequantize()
 
 
 def _as_stored(dtype: torch.dtype, value: torch.Tensor) -> torch.Tensor:

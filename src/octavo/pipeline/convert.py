@@ -12,17 +12,17 @@ import torch
 from octavo.checkpoint.fingerprint import fingerprint
 from octavo.checkpoint.side_checks import has_tokenizer, refuse_damaged_files
 from octavo.checkpoint.source import locate, weights_note
-from octavo.checkpoint.views import Quantized
 from octavo.errors import OctavoError, VerdictError, abbreviate, from_os_error
 from octavo.families.layer_names import fused_group
 from octavo.formats.catalogue import FORMATS, require_fit
 from octavo.formats.layout import Layer, Layout, stored_layout
 from octavo.formats.opening import cache_scales, open_quantized
 from octavo.manifest import Conversion, ConversionStep, Manifest
-from octavo.models.model import Model, in_dtype, refuse_unexpected_tensors, source_record, weight_paths
-from octavo.pipeline import estimate, output, report, roundtrip, writing
+from octavo.models.model import Model, in_dtype, refuse_unexpected_tensors, source_record, weight_paths, without_vision
+from octavo.pipeline import estimate, outer_layers, output, report, roundtrip, writing
 from octavo.pipeline.destination import check_output
 from octavo.pipeline.job import Job, identity
+from octavo.pipeline.quantized_source import dequantized
 from octavo.pipeline.workspace import Workspace, workspace
 from octavo.recipe import Recipe
 from octavo.util import progress
@@ -72,23 +72,27 @@ def convert(
 
 def _prepare(original: Model, recipe: Recipe) -> Job:
     refuse_damaged_files(original.source)
-    # A quantized tower stays so only if the user asked for it with --include, and the format can hold it.
+    # A tower, head or embedding stays quantized only if --include asked for it, and the format can hold it.
     made_with = original.source.manifest.recipe if original.source.manifest else None
-    if not (made_with and made_with.include and FORMATS[recipe.format].holds_stacks):
-        original = replace(original, blocks=[name for name in original.blocks if name not in original.vision_blocks])
-    model, format, cache = in_dtype(original, recipe.dtype), FORMATS[recipe.format], bool(cache_scales(original))
+    included, format = made_with.include if made_with else (), FORMATS[recipe.format]
+    if not ("vision" in included and format.holds_stacks):
+        original = without_vision(original)
+    model, tables, _ = outer_layers.tables(in_dtype(original, recipe.dtype), format, included)
+    cache = bool(cache_scales(original))
     layers = _with_common_group_sizes(stored_layout(model).layers)
     if not layers:
         raise OctavoError(f"No linear layer in the blocks of {model.source.name} is quantized. Quantize the original.")
     if format.holds_unused:
         refuse_unexpected_tensors(model)
+    outside = outer_layers.kept(model, format, [table for table in tables if table in included], layers.values())
+    schemes, layers = {layer.scheme for layer in layers.values()}, layers | {layer.key: layer for layer in outside}
     layout = Layout(model, layers, cache)
-    require_fit(format, {layer.scheme for layer in layers.values()}, cache, layout)
+    require_fit(format, schemes, cache, layout)
 
     notes = weights_note(model.source) + format.notes(layout)
     if not has_tokenizer(model.source):
         notes.append("The checkpoint has no tokenizer, so `octavo check` will fail it. Copy in the original's.")
-    if floats := _dequantized(layout):
+    if floats := dequantized(layout):
         notes.append(
             f"Written in float, as code times scale, because engines expect that of them: {abbreviate(floats)}."
         )
@@ -97,6 +101,7 @@ def _prepare(original: Model, recipe: Recipe) -> Job:
         model=model,
         recipe=recipe.model_copy(update={"kv_cache": "fp8" if cache else "none"}),
         layers=layers,
+        kept=frozenset(layers),
         sites=[[] for _ in model.blocks],
         block_keys=layout.block_keys,
         shards=format.writer.shards(layout),
@@ -119,12 +124,6 @@ def _with_common_group_sizes(layers: Mapping[str, Layer]) -> dict[str, Layer]:
     }
 
 
-def _dequantized(layout: Layout) -> list[str]:
-    """The layers that are quantized in the source, and that will be written in float."""
-    quantized = (key for key, stored in layout.model.store.items() if isinstance(stored, Quantized))
-    return [key.removesuffix(".weight") for key in quantized if key not in layout.layers]
-
-
 def _run(job: Job, work: Workspace, clock: Clock) -> Manifest:
     work.require_space(estimate.disk(job))
     shards = writing.unwritten(job, work)
@@ -144,7 +143,7 @@ def _run(job: Job, work: Workspace, clock: Clock) -> Manifest:
     source, earlier = source_record(job.model, job.fingerprint), job.model.source.manifest
     steps = [*(earlier.conversion_steps if earlier else []), ConversionStep(**job.recipe.model_dump())]
     conversion = Conversion(
-        source=source, source_format=job.model.format, dequantized=_dequantized(job.layout), steps=steps, **figures
+        source=source, source_format=job.model.format, dequantized=dequantized(job.layout), steps=steps, **figures
     )
     history = _history(job, earlier, conversion) if earlier else {"source": source, "recipe": None}
     return report.write_report(job, work.model, hashes, clock.seconds, conversion=conversion, **history)
@@ -152,7 +151,7 @@ def _run(job: Job, work: Workspace, clock: Clock) -> Manifest:
 
 def _history(job: Job, earlier: Manifest, conversion: Conversion) -> dict[str, Any]:
     """How Octavo made the source. Its verification carries over only if every number is still the same."""
-    fields = ["source", "recipe", "calibration", "experts", "rounding", "skipped", "budget"]
+    fields = ["source", "recipe", "calibration", "experts", "rounding", "skipped", "budget", "kept_codes"]
     recorded = {job.model.source.folder / name: file.sha256 for name, file in earlier.files.items()}
     exact = not conversion.scales_rounded and not conversion.dequantized and job.model.dtype == job.original.dtype
     if exact and all(recorded.get(path) == sha256(path) for path in weight_paths(job.model)):

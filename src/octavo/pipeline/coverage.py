@@ -19,7 +19,7 @@ MAX_UNASKED = 0.1
 
 IGNORED = "--ignore names it, or a layer that engines fuse with it"
 OVER_BUDGET = "--max-kl moved it to float"
-FLOAT_IN_SOURCE = "it was float in the checkpoint that was converted"
+FLOAT_IN_SOURCE = "it was float in the quantized checkpoint that this one was made from"
 
 
 def measure(job: Job, recipe: Recipe | None, budget: Budget | None = None) -> Coverage:
@@ -31,7 +31,7 @@ def measure(job: Job, recipe: Recipe | None, budget: Budget | None = None) -> Co
     def size(keys: Iterable[str]) -> int:
         return sum(model.store[key].nbytes for key in keys)
 
-    floats = _by_reason(layout, [key for key in keys if key not in layout.layers], matrices, recipe, budget)
+    floats = _by_reason(job, [key for key in keys if key not in layout.layers], matrices, recipe, budget)
     groups = [
         FloatTensors(name=name, count=len(group), bytes=size(group), reason=reason)
         for reason, members in floats.items()
@@ -62,9 +62,10 @@ def _is_matrix(layout: Layout, key: str) -> bool:
 
 
 def _by_reason(
-    layout: Layout, keys: list[str], block_matrices: set[str], recipe: Recipe | None, budget: Budget | None
+    job: Job, keys: list[str], block_matrices: set[str], recipe: Recipe | None, budget: Budget | None
 ) -> dict[str, list[str]]:
-    model = layout.model
+    model, layout = job.model, job.layout
+    kept_codes = job.kept and recipe is job.recipe  # In a conversion, the recipe is that of an earlier run.
     parameters, uses, quantizable = owners(model), Counter(model.stored_as.values()), block_layers(model, W8A16)
     modules = dict(model.skeleton.named_modules(remove_duplicate=False))
     towers = tuple(f"{tower}." for tower in model.towers)
@@ -88,7 +89,7 @@ def _by_reason(
         if module in quantizable:
             if budget and fused_group(module) in budget.moved:
                 return OVER_BUDGET
-            if not recipe:
+            if not recipe or (kept_codes and not recipe.ignore):
                 return FLOAT_IN_SOURCE
             return IGNORED if recipe.ignore else "the release that quantized the model left it in float"
         if ROUTERS.intersection(parameter.split(".")):

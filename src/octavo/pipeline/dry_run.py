@@ -12,12 +12,13 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from octavo.checkpoint import quant_config
 from octavo.checkpoint.source import Source, fetch
 from octavo.checkpoint.store import Store, Stored, hub_store, open_store
 from octavo.checkpoint.views import stored_fields
@@ -25,7 +26,9 @@ from octavo.data.tokens import Samples
 from octavo.evaluation import batching, divergence, quality
 from octavo.formats.format import ItemReader
 from octavo.formats.layout import Layer
+from octavo.formats.opening import download
 from octavo.models.calls import BlockCall
+from octavo.models.model import SCALES, Model, weight_paths
 from octavo.models.probe import random_block
 from octavo.models.walker import Walker, load_block
 from octavo.pipeline import budget, estimate, writing
@@ -47,6 +50,8 @@ PROBE_TOKENS, PROBE_STEPS, PROBE_PARTS, PROBE_BYTES = 4096, 14, 8, 32 << 20
 
 def synthetic_weights(source: Source) -> tuple[Source, Store]:
     """Stands in for the download: only the headers are read, and every tensor reads as noise."""
+    if quant_config.is_gguf(source):
+        return download(source)  # Its tensors are listed within the file.
     source = fetch(source, weights=False)
     store = hub_store(source) if source.revision else open_store(source.folder)
     return source, {key: _Synthetic(*stored_fields(stored)) for key, stored in store.items()}
@@ -69,6 +74,7 @@ def forecast(job: Job, target: Path, clock: Clock) -> dict[str, Any]:
         "dry_run": True,
         "recipe": job.recipe.model_dump(mode="json"),
         "calibration": [text.model_dump() for text in job.calibration.sources] if job.calibration else [],
+        "kept_codes": bool(job.kept),
         "seconds": seconds,
         "total_seconds": round(sum(seconds.values()), 2) if seconds else None,
         "memory_bytes": memory,
@@ -78,9 +84,17 @@ def forecast(job: Job, target: Path, clock: Clock) -> dict[str, Any]:
         "free_device_memory_bytes": free_device_memory,
         "disk_bytes": estimate.disk(job),
         "free_disk_bytes": shutil.disk_usage(next(folder for folder in target.parents if folder.exists())).free,
-        "source_bytes": sum(stored.nbytes for stored in job.original.store.values()),
+        "source_bytes": _source_bytes(job.original),
         "output_bytes": estimate.output_bytes(job),
     }
+
+
+def _source_bytes(model: Model) -> int:
+    if not model.format:
+        return sum(stored.nbytes for stored in model.store.values())
+    # A quantized model's tensors have the sizes that they decode to.
+    remote = {model.source.folder / name: file.size for name, file in model.source.remote.items()}
+    return sum(remote.get(path) or path.stat().st_size for path in weight_paths(model))
 
 
 def _job_seconds(job: Job, scratch: Path) -> dict[str, float]:
@@ -210,8 +224,12 @@ def _batch_seconds(job: Job, samples: Samples, probes: dict[int, int]) -> float:
 
 @dataclass(frozen=True)
 class _Synthetic(Stored):
+    readable: ClassVar[bool] = False  # A format's reader must not take sizes or indices from noise.
+
     def _read(self, spans: list[tuple[int, int]]) -> Tensor:
         count, noise = sum(stop - start for start, stop in spans), _noise(self.dtype)
+        if SCALES.search(self.name) or self.name.endswith((".scale", "_scales")):
+            return torch.full([count], 119 if self.dtype == torch.uint8 else 2**-8).to(self.dtype)  # 2⁻⁸ either way
         values = noise[:count].repeat(math.ceil(count / len(noise)))[:count]
         return values + 1 if len(self.shape) == 1 else values  # A norm's gains are near one.
 
@@ -219,4 +237,6 @@ class _Synthetic(Stored):
 @cache
 def _noise(dtype: torch.dtype) -> Tensor:
     # The length is prime, so that a weight's rows do not repeat.
-    return (torch.randn(1_000_003, generator=torch.Generator().manual_seed(0)) * 0.02).to(dtype)
+    values = torch.randn(1_000_003, generator=torch.Generator().manual_seed(0))
+    is_code = dtype.itemsize == 1 or not dtype.is_floating_point
+    return (values * (5 if is_code else 0.02)).to(dtype)

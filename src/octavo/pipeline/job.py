@@ -44,6 +44,7 @@ class Job:
     r1: quarot.Rotation | None = None
     recipe: Recipe  # resolved for this model
     layers: dict[str, Layer]  # those to quantize, by key
+    kept: frozenset[str] = frozenset()  # those of them whose codes are copied from a quantized source
     structure: Structure = field(default_factory=Structure)  # empty if the recipe neither calibrates nor rotates
     sites: list[list[Site]]  # for each block, those that bear on a layer to quantize
     block_keys: list[list[str]]  # for each block, the keys of its tensors

@@ -16,15 +16,16 @@ from octavo.data.tokens import Samples
 from octavo.errors import OctavoError, abbreviate
 from octavo.evaluation import scoring
 from octavo.formats import catalogue
-from octavo.formats.layout import Layout
+from octavo.formats.format import Table
+from octavo.formats.layout import Layer, Layout
 from octavo.formats.opening import open_model
 from octavo.manifest import Skipped
 from octavo.methods import quarot
 from octavo.models import architecture
-from octavo.models.model import Model, build_model, in_dtype, refuse_unexpected_tensors, unused, with_vision
+from octavo.models.model import Model, in_dtype, is_tied, refuse_unexpected_tensors, unused, with_vision, without_vision
 from octavo.models.sites import Site
 from octavo.models.structure import Structure
-from octavo.pipeline import data_free, gpu_target, selection
+from octavo.pipeline import data_free, gpu_target, outer_layers, quantized_source, selection
 from octavo.pipeline.job import BUDGET_FALLBACK, BudgetTexts, Job, budget_has_fallback
 from octavo.pipeline.resolve import ENOUGH_TOKENS, needs_data, resolve
 from octavo.pipeline.skipped import skipped_layers
@@ -39,16 +40,19 @@ Download = Callable[[Source], tuple[Source, Store]]
 
 
 def prepare(source: Source, recipe: Recipe, verify: bool, download: Download, device: torch.device) -> Job:
-    if is_quantized(source):
-        raise _already_quantized(source)
-    refuse_adapter(source)
-    recipe, notes = gpu_target.choose(recipe, source)
-    skipped: list[Skipped] = []
+    refuse_adapter(source, quantized=is_quantized(source))
+    recipe, notes = gpu_target.choose(quantized_source.inherit(recipe, source), source)
+    source_scheme, skipped = quantized_source.declared(source), list[Skipped]()
+    if keeps_codes := quantized_source.keeps_codes(recipe, source_scheme):
+        recipe, skipped = quantized_source.for_kept_codes(recipe)
     if architecture.why_unbuildable(source):
-        recipe, skipped = data_free.restrict(source, recipe, verify)
+        recipe, impossible = data_free.restrict(source, recipe, verify)
+        skipped += impossible
         notes += data_free.notes(source, recipe)
     format, cache = catalogue.FORMATS[recipe.format], recipe.kv_cache != "none"
-    schemes = {scheme_of(recipe)}
+    schemes = {
+        quantized_source.kept_scheme(source_scheme, recipe) if source_scheme and keeps_codes else scheme_of(recipe)
+    }
     if budget_has_fallback(recipe):
         schemes.add(replace(BUDGET_FALLBACK, group_size=recipe.group_size))
     # These two are checked on the config before the download, and again on the real layers below.
@@ -56,26 +60,34 @@ def prepare(source: Source, recipe: Recipe, verify: bool, download: Download, de
         gpu_target.require_start(source, recipe)
     catalogue.require_fit(format, schemes, cache)
 
-    model = original = replace(in_dtype(_open(source, recipe, download), recipe.dtype), device=device)
+    model = replace(in_dtype(_open(source, recipe, download, keeps_codes), recipe.dtype), device=device)
+    if model.format:
+        model, cache_notes = quantized_source.without_cache_scales(model, recipe)
+        notes += cache_notes
     if "vision" in recipe.include:
-        model = original = _with_vision(model)
+        model = _with_vision(model)
     if format.holds_unused:
         refuse_unexpected_tensors(model)
+    original, tables, float_tables = outer_layers.tables(model, format, recipe.include)
+    if is_tied(model) and not is_tied(original):
+        notes.append(outer_layers.untying_note(model, format, tables))
+    model = original
     recipe, structure, recipe_notes, left_out = resolve(model, recipe)
     r1 = quarot.rotation(model.hidden_size, recipe.seed, device) if "r1" in recipe.rotate else None
     if recipe.rotate != "none":
         model = quarot.rotated(model, structure, r1, "r2" in recipe.rotate, recipe.seed)
 
-    layers, layer_notes = selection.choose(model, structure, recipe)
+    in_blocks, layer_notes = selection.choose(model, structure, recipe, keeps_codes)
+    outside, kept_outside, float_draft = _outer_layers(model, recipe, tables, in_blocks, keeps_codes)
+    layers = {layer.key: layer for layer in in_blocks + outside + kept_outside}
     layout = Layout(model, layers, cache)
-    catalogue.require_fit(format, schemes, cache, layout)
+    catalogue.require_fit(format, {layer.scheme for layer in in_blocks} if keeps_codes else schemes, cache, layout)
     if budget_has_fallback(recipe):
-        fallback = replace(
-            layout, layers={key: replace(layer, scheme=BUDGET_FALLBACK) for key, layer in layers.items()}
-        )
+        fallback = replace(layout, layers={layer.key: replace(layer, scheme=BUDGET_FALLBACK) for layer in in_blocks})
         catalogue.require_fit(format, schemes, cache, fallback)
         gpu_target.require_start(source, recipe, fallback)
-    notes += recipe_notes + layer_notes + _model_notes(original) + format.notes(layout)
+    notes += recipe_notes + layer_notes + _model_notes(original, layout) + format.notes(layout)
+    notes += quantized_source.notes(original, layout, keeps_codes) if original.format else []
     notes += gpu_target.require_start(source, recipe, layout)
 
     job = Job(
@@ -84,24 +96,37 @@ def prepare(source: Source, recipe: Recipe, verify: bool, download: Download, de
         r1=r1,
         recipe=recipe,
         layers=layers,
+        kept=frozenset(layer.key for layer in in_blocks + kept_outside) if keeps_codes else frozenset(),
         structure=structure,
         sites=_useful_sites(layout, structure),
         block_keys=layout.block_keys,
         shards=format.writer.shards(layout),
         notes=notes,
     )
-    job = replace(job, skipped=skipped + left_out + skipped_layers(job))
+    job = replace(job, skipped=skipped + float_tables + float_draft + left_out + skipped_layers(job))
     return _with_texts(job, verify) if needs_data(recipe) or recipe.max_kl or verify else job
 
 
-def _already_quantized(source: Source) -> OctavoError:
-    return OctavoError(
-        f"{source.name} is already quantized, and rounding twice loses more than once. Start from the 16-bit or "
-        "32-bit original, or change only its format with `octavo convert`."
-    )
+def _outer_layers(
+    model: Model, recipe: Recipe, tables: list[Table], in_blocks: list[Layer], keeps_codes: bool
+) -> tuple[list[Layer], list[Layer], list[Skipped]]:
+    """Those to round, those that keep the source's codes, and the MTP layers if they are included in vain."""
+    format, ignored = catalogue.FORMATS[recipe.format], selection.ignored_modules(model, recipe)
+    # Under an error budget, only tables that were asked for are quantized, because it cannot move them back to float.
+    tables = [table for table in tables if table in recipe.include or not recipe.max_kl]
+    wanted, skipped = outer_layers.table_layers(model, format, tables, ignored), []
+    if "mtp" in recipe.include:
+        if obstacle := outer_layers.draft_obstacle(model, format, in_blocks):
+            skipped.append(Skipped("--include mtp", [], obstacle))
+        else:
+            wanted += outer_layers.draft_layers(model, in_blocks)
+    if not keeps_codes:
+        return wanted, [], skipped
+    kept = {layer.key: layer for layer in outer_layers.kept(model, format, tables, in_blocks)}
+    return [layer for layer in wanted if layer.key not in kept], list(kept.values()), skipped
 
 
-def _open(source: Source, recipe: Recipe, download: Download) -> Model:
+def _open(source: Source, recipe: Recipe, download: Download, keeps_codes: bool) -> Model:
     kind = recipe.kind or kinds.detect(source)
     if source.revision:
         # A config that does not build or a damaged side file is refused before the weights are downloaded.
@@ -110,17 +135,18 @@ def _open(source: Source, recipe: Recipe, download: Download) -> Model:
         source = fetch(source, weights=False)
     require_sound_files(source)
     source, store = download(source)
-    if catalogue.quantized_tensors(store):
-        raise _already_quantized(source)
     if kind is None and "embed_tokens.weight" in store and "lm_head.weight" not in store:
         raise OctavoError(
             f"{source.name} is saved without a head, as embedders are, but its config says that it generates. Add "
             "--kind embedder or --kind generator."
         )
-    model = open_model(source, kind or "generator", store, to_run=False)
+    model = open_model(source, kind or "generator", store, to_run=False, keep_stacks=None if keeps_codes else False)
+    quantized_source.require_declared(model)
     if selection.ignores_experts(model, recipe) and not model.tensors_only:
         # More programs load float experts as they are stored than one by one.
-        return build_model(source, store, model.kind, keep_stacks=True)
+        model = open_model(source, model.kind, store, keep_stacks=True)
+    if model.includes_vision and not (keeps_codes or "vision" in recipe.include):
+        return without_vision(model)
     return model
 
 
@@ -182,7 +208,7 @@ def _calibration_notes(job: Job, samples: Samples, length: int) -> list[str]:
     return notes
 
 
-def _model_notes(model: Model) -> list[str]:
+def _model_notes(model: Model, layout: Layout) -> list[str]:
     source, notes = model.source, weights_note(model.source)
     if model.kind == "embedder" and source.revision and not source.remote and "modules.json" not in source.listed:
         notes.append(
@@ -191,6 +217,6 @@ def _model_notes(model: Model) -> list[str]:
         )
     if model.includes_vision:
         notes.append("vLLM builds the towers of some architectures only in float, and then does not load this one.")
-    if copied := unused(model):
+    if copied := [key for key in unused(model) if key not in layout.layers]:
         notes.append(f"Copied as they are, because transformers does not load them: {abbreviate(copied)}.")
     return notes

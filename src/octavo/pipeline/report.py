@@ -76,6 +76,7 @@ def quantization_fields(job: Job, reports: list[BlockReport]) -> dict[str, Any]:
         "experts": experts,
         "rounding": rounding,
         "skipped": skipped,
+        "kept_codes": bool(job.kept),
         "notes": notes,
     }
 

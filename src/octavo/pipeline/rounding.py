@@ -33,7 +33,7 @@ def round_block(task: BlockTask, block: nn.Module, stats: BlockStats) -> BlockRe
     report = BlockReport(expert_tokens=stats.expert_tokens)
     with task.clock("round"):
         factors = _factor_hessians(task, stats, None, report)
-        for number, group in enumerate(task.expert_groups):
+        for number, group in enumerate([] if task.job.kept else task.expert_groups):
             task.save_group(number, _round_group(task, block, stats, group, factors, report))
         result = _round_part(task, block, stats, None, factors, report)
         if stats.cache_peaks and task.team.is_main:
@@ -70,6 +70,13 @@ def _round_part(
     """This rank's layers in one group of streamed experts or, for None, in the rest of the block."""
     job, layers = task.job, task.within(group, _own_layers(task))
     result = BlockResult(_float_tensors(task, block, group), report)
+    input_peaks = {name: inputs.peaks for site, inputs in stats.sites.items() for name in site.readers}
+    for name, layer in layers.items():
+        if layer.scheme.static and (peaks := input_peaks[name]) is not None:
+            result.add_input_scale(layer, rtn.scale_for(peaks, layer.scheme, layer.dtype))
+    if job.kept:
+        return result
+
     factors = [
         SharedFactor(factor, own) for factor, names in factors if (own := [name for name in names if name in layers])
     ]
@@ -85,10 +92,7 @@ def _round_part(
         tuned = job.method.tuning.tune(block, weights, factors, data, job.recipe.steps, task.clock)
         weights, result.report.losses = tuned
 
-    input_peaks = {name: inputs.peaks for site, inputs in stats.sites.items() for name in site.readers}
     for name, weight in weights.items():
-        if weight.scheme.static and (peaks := input_peaks[name]) is not None:
-            weight = replace(weight, input_scale=rtn.scale_for(peaks, weight.scheme, layers[name].dtype))
         result.add(layers[name], weight)
     return result
 

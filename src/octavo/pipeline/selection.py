@@ -7,29 +7,31 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
 from octavo.errors import OctavoError, abbreviate
-from octavo.families.layer_names import fused_group
+from octavo.families.layer_names import fused_group, is_routed
+from octavo.formats import block_shapes
 from octavo.formats.catalogue import FORMATS
-from octavo.formats.format import Format
 from octavo.formats.layout import Layer, block_layers
 from octavo.models.experts import Experts, SharedExperts
 from octavo.models.model import Model
 from octavo.models.structure import Structure
+from octavo.pipeline.quantized_source import kept_layers
 from octavo.recipe import Recipe, scheme_of
+from octavo.scheme import FP8_BLOCK, Scheme
 
 # The group sizes that vLLM's usual weight-only kernels take.
 ENGINE_GROUP_SIZES = 32, 64, 128
 
 
-def choose(model: Model, structure: Structure, recipe: Recipe) -> tuple[dict[str, Layer], list[str]]:
-    """The layers to quantize, by key, and notes for the user."""
+def choose(model: Model, structure: Structure, recipe: Recipe, keeps_codes: bool) -> tuple[list[Layer], list[str]]:
+    """The blocks' layers to quantize, and notes for the user."""
     format, scheme, notes = FORMATS[recipe.format], scheme_of(recipe), []
-    candidates = block_layers(model, scheme, format.scale_dtype)
+    candidates = kept_layers(model, recipe) if keeps_codes else block_layers(model, scheme, format.scale_dtype)
     if not candidates:
         raise OctavoError(
             f"The blocks of {model.source.name} have no layer that is known to be plainly linear. Use another model."
         )
 
-    ignored = {module for pattern in recipe.ignore for module in _matching_modules(model, pattern)}
+    ignored = ignored_modules(model, recipe)
     ignored_groups = {fused_group(name) for name in ignored & candidates.keys()}
     if siblings := [name for name in candidates if name not in ignored and fused_group(name) in ignored_groups]:
         notes.append(f"Also left in float, because engines fuse them with an ignored layer: {abbreviate(siblings)}.")
@@ -37,7 +39,7 @@ def choose(model: Model, structure: Structure, recipe: Recipe) -> tuple[dict[str
     if not layers:
         raise OctavoError("--ignore leaves no layer to quantize. Narrow its patterns.")
 
-    if scheme.static and not all(layer.scheme.static for layer in layers):
+    if scheme.static and any(is_routed(layer.module) and not layer.scheme.static for layer in layers):
         notes.append("The routed experts keep a scale for each token, because vLLM has no static kernel for them.")
     if scheme.static and (unobserved := _unobserved(model, structure, layers)):
         notes.append(
@@ -46,39 +48,28 @@ def choose(model: Model, structure: Structure, recipe: Recipe) -> tuple[dict[str
         dynamic = replace(scheme, static=False)
         layers = [replace(layer, scheme=dynamic) if layer.module in unobserved else layer for layer in layers]
 
+    if keeps_codes:
+        return layers, notes
+    if scheme.block_rows:
+        _require_whole_blocks(layers)
     # Where a format's own group size does not fit, the format names the remedies.
-    if scheme.group_size and scheme.group_size != format.group_size:
-        _require_divisible(layers, scheme.group_size)
+    elif scheme.group_size and scheme.group_size != format.group_size:
+        _require_divisible(layers, scheme)
         if scheme.weight_only and scheme.group_size not in ENGINE_GROUP_SIZES:
             notes.append(f"vLLM's usual GPU kernels take groups of 32, 64 or 128, not {scheme.group_size}.")
+    return layers, notes
 
-    # An error budget searches only among the blocks' layers, so under one the embedding and the head stay in float.
-    if not recipe.max_kl:
-        layers += _embedding_and_head(model, format, ignored)
-    return {layer.key: layer for layer in layers}, notes
+
+def ignored_modules(model: Model, recipe: Recipe) -> set[str]:
+    return {module for pattern in recipe.ignore for module in _matching_modules(model, pattern)}
 
 
 def ignores_experts(model: Model, recipe: Recipe) -> bool:
     """Whether --ignore names every block's experts as a whole."""
-    ignored = {module for pattern in recipe.ignore for module in _matching_modules(model, pattern)}
+    ignored = ignored_modules(model, recipe)
     modules = {name: module for name, module in model.skeleton.named_modules() if isinstance(module, Experts)}
     routed = {name for name, module in modules.items() if not isinstance(module, SharedExperts)}
     return bool(routed) and routed <= ignored
-
-
-def _embedding_and_head(model: Model, format: Format, ignored: set[str]) -> list[Layer]:
-    """Those that the format quantizes. If they are tied, they are one layer, and ignoring either ignores both."""
-    if not (scheme := format.embedding_scheme):
-        return []
-    keys = {module: model.stored_as[f"{module}.weight"] for module in (model.head, model.embedding) if module}
-    ignored_keys = {key for module, key in keys.items() if module in ignored}
-    layers = {}
-    for module, key in keys.items():
-        rows, columns = model.store[key].shape
-        if key not in ignored_keys and columns % (scheme.group_size or 1) == 0:
-            dtype = format.scale_dtype or model.dtype
-            layers[key] = Layer(module, key.removesuffix(".weight"), (rows, columns), dtype, False, scheme)
-    return [layers[key] for key in sorted(layers)]
 
 
 def _unobserved(model: Model, structure: Structure, layers: list[Layer]) -> list[str]:
@@ -113,8 +104,26 @@ def _matching_modules(model: Model, pattern: str) -> set[str]:
     return modules
 
 
-def _require_divisible(layers: list[Layer], group_size: int) -> None:
+def _require_whole_blocks(layers: list[Layer]) -> None:
+    if not (misfit := block_shapes.misfit(layers)):
+        return
+    remedy = "Use --scheme fp8, or --ignore such layers."
+    for size in reversed(ENGINE_GROUP_SIZES):
+        scheme = Scheme.named(FP8_BLOCK.name, size)
+        if not block_shapes.misfit([replace(layer, scheme=scheme) for layer in layers]):
+            remedy = f"Add --group-size {size} for blocks of that size, or use --scheme fp8."
+            break
+    raise OctavoError(f"vLLM would not load the result: {misfit}. {remedy}")
+
+
+def _require_divisible(layers: list[Layer], scheme: Scheme) -> None:
+    group_size = scheme.group_size or 1
     if misfit := next((layer for layer in layers if layer.shape[1] % group_size), None):
+        if scheme.microscaled:
+            raise OctavoError(
+                f"{scheme} needs input widths that {group_size} divides, and that of {misfit.module} is "
+                f"{misfit.shape[1]}. Use --scheme fp8, or --ignore such layers."
+            )
         common = math.gcd(*(layer.shape[1] for layer in layers))
         divisors = [size for size in range(1, common + 1) if common % size == 0]
         sizes = [size for size in ENGINE_GROUP_SIZES if size in divisors] or divisors[-3:]

@@ -9,6 +9,7 @@ from itertools import pairwise
 from octavo.checkpoint.store import Store, read_ahead
 from octavo.checkpoint.views import Quantized
 from octavo.formats.format import Item, ItemReader, Items, Save, cache_keys
+from octavo.formats.layout import Layer
 from octavo.formats.sharding import SHARD_BYTES, Part, Shard
 from octavo.models.cache_hooks import attention_layers, attention_of
 from octavo.pipeline import block_cache, estimate
@@ -18,6 +19,7 @@ from octavo.pipeline.workspace import Workspace
 from octavo.util.devices import CPU
 from octavo.util.files import sha256
 from octavo.util.progress import Clock, Step
+from octavo.weight import QuantizedWeight
 
 
 def unwritten(job: Job, work: Workspace) -> list[Shard]:
@@ -78,19 +80,27 @@ def block_items(job: Job, part: Part, saved: Store) -> Items:
 
 
 def item(job: Job, key: str, saved: Store) -> Item:
-    """A quantized weight comes from the block loop or from a checkpoint that is converted, or else is rounded here."""
+    """A quantized weight comes from a quantized source or from the block loop, or else is rounded here."""
     stored, layer = saved.get(key) or job.model.store[key], job.layers.get(key)
     if not layer:
         return finite_for_writing(stored)
+    if key in job.kept:
+        return _kept_weight(job, layer, saved)
     if saved:
         return block_cache.read_weight(saved, layer)
-    if isinstance(stored, Quantized):
-        weight = stored.weight().regrouped(layer.scheme.group_size)
-        # If the scales are cast here instead of by the loader, the conversion's record includes that rounding.
-        if job.recipe.dtype and job.format.loaders_cast_scales:
-            return replace(weight, scales=weight.scales.to(stored.dtype))
-        return weight
     value = stored.read().T if layer.transposed else stored.read()
     weight = job.round_to_nearest(value.to(job.model.device), layer).to(CPU)
     require_finite(stored, weight.scales)
+    return weight
+
+
+def _kept_weight(job: Job, layer: Layer, saved: Store) -> QuantizedWeight:
+    stored = job.model.store[layer.key]
+    assert isinstance(stored, Quantized)
+    weight = replace(stored.weight().regrouped(layer.scheme.group_size), scheme=layer.scheme)
+    if layer.scheme.static != stored.scheme.static:
+        weight = replace(weight, input_scale=block_cache.read_input_scale(saved, layer), input_zero=None)
+    # If the scales are cast here instead of by the loader, a conversion's record includes that rounding.
+    if job.recipe.dtype and job.format.loaders_cast_scales and not layer.scheme.microscaled:
+        return replace(weight, scales=weight.scales.to(stored.dtype))
     return weight

@@ -16,11 +16,11 @@ from octavo.deploy import hardware
 from octavo.errors import OctavoError, abbreviate
 from octavo.formats.opening import cache_scales, open_quantized
 from octavo.kernels import dispatch
-from octavo.models.materialize import embed_in_float32, materialize
+from octavo.models.materialize import embed, embed_in_float32, materialize
 from octavo.models.model import Model, Substitute, linear_shape
 from octavo.recipe import Kind
 from octavo.runtime.fused import fuse
-from octavo.runtime.modules import StoredLinear, WithoutWeight, linear_for, with_fp8_cache
+from octavo.runtime.modules import GpuLinear, QuantizedLinear, StoredLinear, WithoutWeight, linear_for, with_fp8_cache
 from octavo.util import devices
 from octavo.util.files import format_size
 from octavo.util.progress import log
@@ -110,23 +110,44 @@ def assemble(model: Model) -> PreTrainedModel:
     keys = {name: model.stored_as[f"{name}.weight"] for name in (*model.embeddings, head) if name}
     dtype = devices.working_dtype(model.device, model.dtype)
     loaded = cast(PreTrainedModel, materialize(model, "", {f"{name}.weight" for name in keys}, dtype))
+    bias = cast(nn.Parameter | None, loaded.get_submodule(head).bias) if head else None
     # Each stored tensor is read once, so that a tied embedding and head share their memory.
-    weights = {key: nn.Parameter(model.store[key].read().to(model.device), False) for key in set(keys.values())}
+    tables = {keys[head]: _table(model, keys[head], bias)} if head else {}
+    if keys[model.embedding] not in tables:
+        tables[keys[model.embedding]] = _table(model, keys[model.embedding], None)
     for embedding in map(loaded.get_submodule, model.embeddings):
-        embedding.weight = weights[keys[model.embedding]]
-        if embedding.weight.dtype is not dtype:
-            embed_in_float32(embedding)
+        _install_table(embedding, tables[keys[model.embedding]], dtype)
     if head:
-        bias = cast(nn.Parameter | None, loaded.get_submodule(head).bias)
-        weight = weights[keys[head]]
-        unpadded = weight if len(weight) == model.head_rows else nn.Parameter(weight[: model.head_rows], False)
-        loaded.set_submodule(head, StoredLinear(unpadded, bias))
+        table = tables[keys[head]]
+        if isinstance(table, nn.Parameter) and len(table) != model.head_rows:
+            table = nn.Parameter(table[: model.head_rows], False)
+        loaded.set_submodule(head, StoredLinear(table, bias) if isinstance(table, nn.Parameter) else table)
 
     settings = model.source.folder / "generation_config.json"
     if model.head and settings.is_file():
         loaded.generation_config = generation_config(settings)
     loaded.save_pretrained = _refuse_to_save  # type: ignore[method-assign]
     return loaded
+
+
+def _table(model: Model, key: str, bias: nn.Parameter | None) -> nn.Parameter | QuantizedLinear | GpuLinear:
+    """An embedding's or a head's weight. It stays in 8 bits if a kernel can use it as it is."""
+    stored = model.store[key]
+    is_padded = model.head and key == model.stored_as[f"{model.head}.weight"] and stored.shape[0] != model.head_rows
+    if not isinstance(stored, Quantized) or not stored.scheme.native or stored.scheme.prescaled or is_padded:
+        return nn.Parameter(stored.read().to(model.device), False)
+    return (QuantizedLinear if model.device == devices.CPU else GpuLinear)(stored.weight().to(model.device), bias)
+
+
+def _install_table(embedding: nn.Module, table: nn.Parameter | QuantizedLinear | GpuLinear, dtype: torch.dtype) -> None:
+    if isinstance(table, nn.Parameter):
+        embedding.weight = table
+        if table.dtype is not dtype:
+            embed_in_float32(embedding)
+        return
+    embedding.table, embedding.forward = table, partial(embed, embedding, table.rows, dtype=dtype)
+    # transformers takes the model's dtype and device from this weight.
+    embedding.weight = nn.Parameter(torch.empty(0, table.in_features, dtype=dtype, device=table.codes.device), False)
 
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:

@@ -1,12 +1,14 @@
 """The modules that replace transformers' own in a loaded model."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import wraps
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.nn.functional import pad
 
 from octavo.kernels import dispatch
 from octavo.kernels.cpu import float_ops, matmul, packing
@@ -14,7 +16,7 @@ from octavo.kernels.cuda import gpu_linear
 from octavo.models import cache_hooks
 from octavo.scheme import FP8
 from octavo.util.devices import CPU
-from octavo.weight import QuantizedWeight, code_dtype, quant_max, to_codes
+from octavo.weight import QuantizedWeight, code_dtype, power_of_two_above, quant_max, to_codes
 
 
 def untraced(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -59,6 +61,9 @@ class QuantizedLinear(_SchemeLinear):
         """A float copy, for the few architectures that read a layer's weight directly."""
         return packing.unpack(self.packed).dequantize()
 
+    def rows(self, numbers: Tensor) -> Tensor:
+        return packing.take_rows(self.packed, numbers)
+
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, kernel={self.packed.kernel}"
 
@@ -86,6 +91,10 @@ class GpuLinear(_SchemeLinear):
         codes, scales = self.codes.view(code_dtype(self.scheme)), self.scales.view(torch.float32)
         return QuantizedWeight(codes, scales, self.scheme).dequantize()
 
+    def rows(self, numbers: Tensor) -> Tensor:
+        codes, scales = self.codes[numbers].view(code_dtype(self.scheme)), self.scales[numbers].view(torch.float32)
+        return QuantizedWeight(codes, scales, self.scheme).dequantize()
+
 
 class DequantizedLinear(_SchemeLinear):
     """For a scheme that has no kernel. The weight is dequantized to float32, and activations are fake-quantized."""
@@ -102,7 +111,8 @@ class DequantizedLinear(_SchemeLinear):
 
     def _fake_quantize(self, x: Tensor) -> Tensor:
         scheme, zero = self.scheme, x.new_zeros(1) if self.input_zero is None else self.input_zero.float()
-        x = x.unflatten(-1, (scheme.groups(self.in_features) if scheme.weight_granularity == "block" else 1, -1))
+        size = scheme.group_size if scheme.activation_granularity == "group" else None
+        x = pad(x, (0, -self.in_features % (size or 1))).unflatten(-1, (-1, size or self.in_features))
         if self.input_scale is not None:
             scale = self.input_scale.float()
         elif scheme.asymmetric_activations:
@@ -111,11 +121,33 @@ class DequantizedLinear(_SchemeLinear):
             zero = (-128 - low / scale).round()
         else:
             scale = (x.abs().amax(-1, keepdim=True) / quant_max(scheme)).clamp_min(1e-30)
-        return ((to_codes(x / scale + zero, scheme).float() - zero) * scale).flatten(-2)
+            scale = power_of_two_above(scale) if scheme.microscaled else scale
+        return ((to_codes(x / scale + zero, scheme).float() - zero) * scale).flatten(-2)[..., : self.in_features]
+
+
+class Prescaled(nn.Module):
+    """A quantized layer whose input channels are first multiplied by factors."""
+
+    factors: Tensor
+
+    def __init__(self, factors: Tensor, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+        self.register_buffer("factors", factors.float())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer((x * self.factors).to(x.dtype))
+
+    @property
+    def weight(self) -> Tensor:
+        return cast(Tensor, self.layer.weight) * self.factors
 
 
 def linear_for(weight: QuantizedWeight, original: nn.Module) -> nn.Module:
     """The module that replaces a float layer, on the weight's device."""
+    if weight.input_factors is not None:
+        plain = replace(weight, scheme=replace(weight.scheme, prescaled=False), input_factors=None)
+        return Prescaled(weight.input_factors, linear_for(plain, original))
     bias = cast(nn.Parameter | None, original.bias)
     if not weight.scheme.native:
         return DequantizedLinear(weight, bias)

@@ -52,6 +52,14 @@ def pack(weight: QuantizedWeight, kernel: str | None = None, bias: Tensor | None
     return Packed(codes, scales.contiguous(), bias, (n, k), weight.scheme, kernel, input_scale)
 
 
+def take_rows(packed: Packed, rows: Tensor) -> Tensor:
+    """Some output channels, dequantized, without unpacking the others."""
+    _, groups, panel = packed.scales.shape
+    words = packed.codes.view(_WORDS[packed.codes.shape[4] // panel])[rows // panel, :, :, :, rows % panel]
+    codes = words.contiguous().flatten(2).view(code_dtype(packed.scheme))[:, :, : packed.shape[1] // groups]
+    return (codes.float() * packed.scales[rows // panel, :, rows % panel, None]).flatten(1)
+
+
 def unpack(packed: Packed) -> QuantizedWeight:
     n, k = packed.shape
     panels, groups, panel = packed.scales.shape

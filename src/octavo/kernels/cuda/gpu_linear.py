@@ -17,7 +17,7 @@ Matmul = Callable[[Tensor, QuantizedWeight, Tensor | None], Tensor]
 _TEST_ROWS = {16: 13, 128: 77}
 _LARGEST_TEST_ROWS = 131
 # A custom operator takes only plain values, so a scheme reaches it as these two properties.
-_SCHEMES = {(scheme.is_fp8, scheme.weight_only): scheme for scheme in SCHEMES.values()}
+_SCHEMES = {(scheme.is_fp8, scheme.weight_only): scheme.base for scheme in SCHEMES.values()}
 
 
 def linear(
