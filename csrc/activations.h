@@ -17,6 +17,11 @@ inline float scale_of(const float* x, int64_t count, float limit) {
     return scale < smallest ? smallest : scale;
 }
 
+// A scale that is not finite stays so.
+inline float power_of_two_above(float scale) {
+    return scale - scale == 0 ? bits_as<float>((bits_as<int32_t>(scale) + 0x7fffff) & ~0x7fffff) : scale;
+}
+
 // Rounds to nearest, ties to even, for |x| < 2^22. Unlike a cast, it is defined for NaN.
 inline int32_t nearest(float x) { return int32_t(bits_as<uint32_t>(x + 0x1.8p23f) - 0x4b400000u); }
 
@@ -40,7 +45,7 @@ struct Int16 {
     static int32_t round(float x) { return nearest(x); }
 };
 
-// Per-token E4M3, kept as a float. Adding 1.5 * 2^20 times the leading bit leaves three bits of mantissa.
+// E4M3 per token or per group, kept as a float. Adding 1.5 * 2^20 times the leading bit leaves three bits of mantissa.
 struct Float8 {
     static constexpr float kLimit = 448.f;
     static constexpr bool kPerToken = true, kExact = false;
@@ -62,7 +67,7 @@ void prepare(const Job& job, int64_t row, const float* x) {
     using Rounding = typename P::Rounding;
     using Value = typename P::Value;
     const int64_t group = job.k / job.groups, span = job.steps * (4 / sizeof(Value));
-    float scale = Rounding::kPerToken ? scale_of(x, job.k, Rounding::kLimit) : 0;
+    float scale = Rounding::kPerToken && !job.input_group ? scale_of(x, job.k, Rounding::kLimit) : 0;
     // A row that is not finite keeps its own scale, so that its output is not finite either.
     if (job.input_scale > 0 && scale - scale == 0) scale = job.input_scale;
     int64_t row_sum = 0;
@@ -71,6 +76,10 @@ void prepare(const Job& job, int64_t row, const float* x) {
         const float* __restrict from = x + segment / job.parts * group + start;
         Value* __restrict to = reinterpret_cast<Value*>(job.words + (segment * job.rows + row) * job.steps);
         if (!Rounding::kPerToken) scale = scale_of(from, count, Rounding::kLimit);
+        if (job.input_group && count && (from - x) % job.input_group == 0) {
+            scale = scale_of(from, least(job.input_group, job.k - (from - x)), Rounding::kLimit);
+            if (job.power_of_two) scale = power_of_two_above(scale);
+        }
         uint32_t sum = 0;  // unsigned, because the codes of a row with NaN are arbitrary and may wrap
         for (int64_t i = 0; i < count; ++i) {
             const auto code = Rounding::round(clip(from[i] / scale, Rounding::kLimit));

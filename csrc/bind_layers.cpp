@@ -12,12 +12,13 @@ const Product& find_product(const Kernel& kernel, const std::string& scheme) {
     return scheme == "w8a8" ? kernel.w8a8 : scheme == "w8a16" ? kernel.w8a16 : kernel.fp8;
 }
 
-// The kernel, the scheme, codes as [panel][group][part][step][column * depth], scales, bias, the input's scale, N and K.
+// The kernel, the scheme, codes as [panel][group][part][step][column * depth], scales, bias, the input's scale, N, K,
+// and the size and kind of the inputs' groups.
 using Parts = std::tuple<std::string, std::string, Array<const int8_t, 5>, Array<const float, 3>,
-                         std::optional<Array<const float, 1>>, float, size_t, size_t>;
+                         std::optional<Array<const float, 1>>, float, size_t, size_t, size_t, bool>;
 
 Weight checked(const Parts& parts) {
-    const auto& [kernel, scheme, codes, scales, bias, input_scale, n, k] = parts;
+    const auto& [kernel, scheme, codes, scales, bias, input_scale, n, k, input_group, power_of_two] = parts;
     const Product& product = find_product(find_kernel(kernel), scheme);
     const size_t panel = product.panel, depth = product.depth;
     const size_t panels = codes.shape(0), groups = codes.shape(1), span = codes.shape(3) * depth;
@@ -26,11 +27,13 @@ Weight checked(const Parts& parts) {
     require(k > 0 && groups > 0 && k % groups == 0 && k / groups <= codes.shape(2) * span, "wrong number of inputs");
     require(scales.shape(0) == panels && scales.shape(1) == groups && scales.shape(2) == panel, "wrong scales");
     require(groups == 1 || scheme != "w8a8", "W8A8 takes one scale for each channel");
+    require(!input_group || (scheme == "fp8" && input_group % (k / groups) == 0), "wrong groups of inputs");
     return {&product,    reinterpret_cast<const uint8_t*>(codes.data()),
             scales.data(), bias ? bias->data() : nullptr,
             input_scale, int64_t(k),
             int64_t(n),  int64_t(groups),
-            int64_t(codes.shape(2)), int64_t(codes.shape(3))};
+            int64_t(codes.shape(2)), int64_t(codes.shape(3)),
+            int64_t(input_group), power_of_two};
 }
 
 Output output_of(nb::dlpack::dtype dtype) {

@@ -26,6 +26,8 @@ struct Weight {
     const float* bias;    // [n], or null
     float input_scale;    // the static activation scale, or 0 for a dynamic scale for each row
     int64_t k, n, groups, parts, steps;
+    int64_t input_group = 0;    // FP8 only: the inputs that share a scale, in whole groups of weights. 0 is all of a row.
+    bool power_of_two = false;  // such a scale is rounded up to a power of two, as in MXFP8
 };
 
 enum class Output { kFloat32, kBfloat16, kSums };  // kSums is W8A8's unscaled accumulators, as int64

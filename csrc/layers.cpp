@@ -27,7 +27,7 @@ int64_t width_of(const Layer& layer) {
 
 bool round_alike(const Weight& a, const Weight& b) {
     return a.product == b.product && a.input_scale == b.input_scale && a.groups == b.groups && a.parts == b.parts &&
-           a.steps == b.steps;
+           a.steps == b.steps && a.input_group == b.input_group && a.power_of_two == b.power_of_two;
 }
 
 // One piece of a stage's work: `index` is a row to quantize, or a panel.

@@ -11,7 +11,9 @@ _Mask = tuple[_Array | None, bool, float]
 SOLVE_COLUMNS: int
 
 class Linear:
-    def __init__(self, parts: list[tuple[str, str, _Array, _Array, _Array | None, float, int, int]], /) -> None: ...
+    def __init__(
+        self, parts: list[tuple[str, str, _Array, _Array, _Array | None, float, int, int, int, bool]], /
+    ) -> None: ...
     def run(self, x: _Array, out: _Array, threads: int) -> None: ...
 
 class Mlps:

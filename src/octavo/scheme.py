@@ -64,8 +64,17 @@ class Scheme:
         return "group" if self.block_rows or self.microscaled else "token"
 
     @property
+    def input_group_size(self) -> int | None:
+        """How many activations share a scale, if that is fewer than all of a token's."""
+        return self.group_size if self.activations and self.activation_granularity == "group" else None
+
+    @property
     def native(self) -> bool:
-        """Whether Octavo has a kernel for it."""
+        """Whether Octavo has a kernel for it on the CPU."""
+        return self.native_on_gpu or (self.base == FP8 and self.input_group_size is not None)
+
+    @property
+    def native_on_gpu(self) -> bool:
         if self.weight_only:
             return self == replace(W8A16, group_size=self.group_size)
         return replace(self, static=False, prescaled=False) in (W8A8, FP8)

@@ -47,8 +47,14 @@ def test_the_config_is_the_librarys_preset(wide, out, scheme, preset):
 
 @pytest.mark.parametrize("method", ["rtn", "gptq"])
 @pytest.mark.parametrize("choices", [SMALL_BLOCKS, {"scheme": "mxfp8"}], ids=lambda choices: choices["scheme"])
-def test_transformers_computes_what_octavo_does(quantized, original, choices, method):
-    judges.assert_agrees_with_transformers(quantized(**choices, method=method), original())
+def test_the_library_computes_what_octavo_does(quantized, original, choices, method):
+    judges.assert_agrees_with_the_library(quantized(**choices, method=method), original())
+
+
+def test_transformers_loads_them(quantized, original):
+    judges.assert_agrees_with_transformers(quantized(**SMALL_BLOCKS), original())
+    theirs = tiny.pretrained(checkpoint := quantized(scheme="mxfp8"), dtype="auto")
+    judges.assert_close_to_the_original(tiny.logits(theirs).float(), tiny.logits(octavo.load(checkpoint)), original())
 
 
 @pytest.mark.parametrize("scheme", ["fp8-block", "mxfp8"])

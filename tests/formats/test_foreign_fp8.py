@@ -30,6 +30,11 @@ def codes(folder):
     return {key: (one.codes.view(torch.int8).tolist(), one.scales.tolist()) for key, one in quantized.items()}
 
 
+def stacked(folder, model_type):
+    """transformers would save Qwen3.5's experts one by one, though they are published stacked."""
+    return tiny.save(folder / "source", model_type, saving={"save_original_format": "qwen3_5" not in model_type})
+
+
 def assert_reads_as(checkpoint, decoded, scheme):
     ours, expected = weights(checkpoint), weights(decoded)
     assert ours.keys() == expected.keys()
@@ -122,8 +127,8 @@ def test_a_conversion_keeps_quantized_mtp_layers(out, tmp_path):
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_5_moe_text", "qwen3_vl_moe", "granitemoe", "llama4_text"])
-def test_stacked_experts_in_blocks(original, out, tmp_path, model_type):
-    checkpoint, decoded = foreign.block_fp8(original(model_type), out, pattern=STACKS)
+def test_stacked_experts_in_blocks(out, tmp_path, model_type):
+    checkpoint, decoded = foreign.block_fp8(stacked(tmp_path, model_type), out, pattern=STACKS)
     assert any(value.ndim == 3 and value.itemsize == 1 for value in tiny.tensors(checkpoint).values())
     ours, expected = weights(checkpoint), weights(decoded)
     assert [name for name in expected if not torch.equal(ours[name], expected[name])] == []
@@ -141,13 +146,13 @@ def test_stacked_experts_in_blocks(original, out, tmp_path, model_type):
         ("qwen3_5_moe_text", (None, None), torch.flatten, "_scale_inv"),
     ],
 )
-def test_stacked_experts_by_channel_or_tensor(original, out, model_type, tile, shape, ending):
+def test_stacked_experts_by_channel_or_tensor(tmp_path, out, model_type, tile, shape, ending):
     def encode(name, weight):
         values, scales, decoded = foreign.in_tiles(weight, *(tile if weight.ndim == 3 else (1, None)))
         return {name: values} | ({name + ending: shape(scales)} if weight.ndim == 3 else {f"{name}_scale": scales}), decoded
 
     config = {"quant_method": "fbgemm_fp8", "modules_to_not_convert": ["in_proj_a", "in_proj_b", "in_proj_qkv", "in_proj_z"]}
-    assert_reads_as(*foreign.rewrite(original(model_type), out, encode, config, STACKS), "fp8")
+    assert_reads_as(*foreign.rewrite(stacked(tmp_path, model_type), out, encode, config, STACKS), "fp8")
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch.utils.dlpack import to_dlpack
 from octavo import OctavoError
 from octavo.kernels import dispatch, reference
 from octavo.kernels.cpu import matmul, onednn, packing
-from octavo.scheme import Scheme
+from octavo.scheme import FP8_BLOCK, MXFP8, Scheme
 
 every_kernel = pytest.mark.parametrize("kernel", dispatch.available())
 
@@ -76,6 +76,22 @@ def test_any_group_size(kernel, rows, size, groups):
     x, weight = random_case(rows, size * groups, 37, Scheme.named("w8a16", size))
     assert_matches_reference(x, weight, kernel)
     assert torch.equal(packing.unpack(packing.pack(weight, kernel)).dequantize(), weight.dequantize())
+
+
+@every_kernel
+@pytest.mark.parametrize("scheme", [FP8_BLOCK, Scheme.named("fp8-block", 1024), MXFP8], ids=str)
+@given(rows=st.integers(1, 20), groups=st.integers(1, 70), n=st.integers(1, 140))
+def test_fp8_activations_in_groups(kernel, scheme, rows, groups, n):
+    x, weight = random_case(rows, 32 * groups, n, scheme)
+    assert_matches_reference(x * torch.logspace(-3, 0, x.shape[1]), weight, kernel)
+    assert torch.equal(packing.unpack(packing.pack(weight, kernel)).scales, weight.scales.float())
+
+
+@every_kernel
+@pytest.mark.parametrize("scheme", [W8A8, Scheme.named("w8a16", 32), FP8], ids=str)
+def test_rows_are_taken_from_a_packed_weight(kernel, scheme):
+    weight, rows = random_case(1, 1056, 70, scheme)[1], [69, 0, 33, 33]
+    assert torch.equal(packing.take_rows(packing.pack(weight, kernel), torch.tensor(rows)), weight.dequantize(rows))
 
 
 @every_kernel

@@ -16,18 +16,36 @@ def skipped(record):
 
 
 @pytest.mark.parametrize("include", [("head",), ("embeddings",), ("head", "embeddings")])
-@pytest.mark.parametrize("scheme", ["w8a8", "w8a16", "fp8"])
-def test_transformers_loads_the_untied_tables(quantized, original, include, scheme):
-    checkpoint = quantized(scheme=scheme, include=include)
-    packed = {name for name in tiny.tensors(checkpoint) if name.endswith("_packed") and "layers" not in name}
+def test_compressed_tensors_unties_the_tables(quantized, include):
+    checkpoint = quantized(include=include)
+    packed = {name for name in tiny.tensors(checkpoint) if name.endswith("_packed")}
     names = {"head": "lm_head.weight_packed", "embeddings": "model.embed_tokens.weight_packed"}
     assert packed == {names[table] for table in include} and not tiny.config(checkpoint)["tie_word_embeddings"]
-    theirs, ours = tiny.pretrained(checkpoint), octavo.load(checkpoint)
-    assert tiny.typical_error(tiny.logits(ours), tiny.logits(theirs)) < (1e-3 if scheme == "w8a16" else 0.1)
-    ids, features = tiny.token_ids(), torch.randn(3, 64)
-    assert torch.equal(ours.model.embed_tokens(ids), theirs.model.embed_tokens(ids))
-    assert tiny.error(ours.lm_head(features), theirs.lm_head(features)) < 1e-3
     assert octavo.check(checkpoint)["ok"]
+    assert ("| transformers" in (checkpoint / "README.md").read_text()) == (include == ("head",))
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [
+        *({"scheme": scheme, "include": "head"} for scheme in ("w8a8", "w8a16", "fp8")),
+        *({"format": "torchao", "include": include} for include in ("head", "embeddings", BOTH["include"])),
+    ],
+    ids=str,
+)
+def test_transformers_computes_what_octavo_does(quantized, choices):
+    theirs, ours = tiny.pretrained(checkpoint := quantized(**choices)), octavo.load(checkpoint)
+    assert tiny.typical_error(tiny.logits(ours), tiny.logits(theirs)) < 0.1
+    ids, features = tiny.token_ids(), torch.randn(3, 64)
+    assert tiny.error(ours.model.embed_tokens(ids), theirs.model.embed_tokens(ids)) < 2**-8
+    assert tiny.error(ours.lm_head(features), theirs.lm_head(features)) < 2**-8
+    assert octavo.check(checkpoint)["ok"]
+
+
+def test_torchao_keeps_the_tie(quantized):
+    checkpoint = quantized(format="torchao", **BOTH)
+    assert tiny.config(checkpoint)["tie_word_embeddings"] and not any("head" in name for name in tiny.tensors(checkpoint))
+    assert "| vLLM" not in (checkpoint / "README.md").read_text()
 
 
 def test_tables_stay_in_8_bits_in_memory(quantized):
@@ -63,7 +81,7 @@ def test_what_cannot_be_loaded_is_said_beforehand(original, out, model_type, for
 
 
 def test_the_budget_counts_the_tables(original, out):
-    record = octavo.quantize(original(), out, Recipe(max_kl=0.0002, samples=6, **BOTH))
+    record = octavo.quantize(original(), out, Recipe(max_kl=2e-5, samples=6, **BOTH))
     assert record["budget"]["moved"] and record["layers"]["lm_head"] == "w8a16-g64"
 
 

@@ -47,7 +47,7 @@ def test_the_result_is_that_of_the_decoded_model(block_fp8, tmp_path, choices):
 
 def test_eval_finds_the_quantized_source(block_fp8, out):
     record = octavo.quantize(block_fp8[0], out, Recipe(scheme="w8a16"))
-    [result] = octavo.evaluate(out)["checkpoints"]
+    [result] = octavo.evaluate(out)["results"]
     assert result["quality"]["kl"] == pytest.approx(record["verification"]["kl"], rel=0.05)
 
 
@@ -82,7 +82,7 @@ def test_the_format_stays_with_the_scheme(block_fp8, out):
         ({"scheme": "fp8", "static": True}, {"scheme": "fp8"}),
         ({"scheme": "w8a16", "group_size": 32}, {"include": "head"}),
         ({"scheme": "mxfp8"}, {"scheme": "mxfp8", "dtype": "float16"}),
-        ({"max_kl": 0.0002}, {"kv_cache": "fp8"}),
+        ({"max_kl": 2e-5}, {"kv_cache": "fp8"}),
     ],
     ids=str,
 )
@@ -121,7 +121,7 @@ def test_mxfp4_experts_are_a_source(original, tmp_path):
     records = [octavo.quantize(source, tmp_path / f"{source.name}-w8a8", Recipe(**FEW)) for source in sources]
     assert same(*(tiny.tensors(tmp_path / f"{source.name}-w8a8") for source in sources))
     assert records[0]["source"]["quantized"] == "mxfp4" and records[0]["coverage"]["block_share"] > 0.95
-    assert octavo.evaluate(tmp_path / "mxfp4-w8a8")["checkpoints"][0]["quality"]["kl"] < 0.01
+    assert octavo.evaluate(tmp_path / "mxfp4-w8a8")["results"][0]["quality"]["kl"] < 0.01
 
 
 def test_modelopts_input_factors_are_decoded(original, tmp_path):

@@ -57,7 +57,8 @@ def assert_agrees_with_the_library(checkpoint, source):
             leaf for leaf in ("weight", "weight_packed", "weight_scale", "weight_shape") if f"{layer}.{leaf}" in tensors
         ]
         parts = {leaf: tensors.pop(f"{layer}.{leaf}") for leaf in leaves}
-        parts["weight_scale"] = parts["weight_scale"].float()
+        if parts["weight_scale"].is_floating_point():
+            parts["weight_scale"] = parts["weight_scale"].float()
         tensors[f"{layer}.weight"] = compressor.decompress(parts, scheme)["weight"].float()
         weights.append(tensors[f"{layer}.weight"])
     if config["model_type"] == "granitemoe":

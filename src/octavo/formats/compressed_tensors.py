@@ -140,6 +140,12 @@ def _transformers_fault(layout: Layout) -> str | None:
     layers = layout.layers.values()
     if any(layer.transposed for layer in layers):
         return "it cannot apply scales to Conv1D layers, and only warns"
+    if layout.embedding:
+        return "it fails on a quantized embedding"
+    if layout.head and _dequantizes_on_loading(layout):
+        return "it would decode the head with the scheme of the other layers"
+    if layout.usual_scheme.microscaled and layout.model.dtype != torch.bfloat16:
+        return "it decodes MXFP8 only to bfloat16 (add --dtype bfloat16)"
     packed = [layer.module for layer in layers if _is_packed(layer.scheme)]
     if not _dequantizes_on_loading(layout) and reads_weights_on_loading(layout.model, packed):
         return "its code for this architecture fails on packed weights, which only w8a16 has"
@@ -149,7 +155,7 @@ def _transformers_fault(layout: Layout) -> str | None:
         return "it fails on the float weights that it has to split or join" if rearranges else None
     if fault := naming.unjoined_experts(layout):
         return fault
-    schemes = {layer.module: layer.scheme.base if layer.scheme.native else None for layer in layers}
+    schemes = {layer.module: layer.scheme.base if layer.scheme.native_on_gpu else None for layer in layers}
     all_schemes, expert_schemes = set(schemes.values()), {schemes.get(f"{name}.0.up_proj") for name in moe_layers}
     if all_schemes == {FP8} or all_schemes == expert_schemes == {W8A16}:
         return None

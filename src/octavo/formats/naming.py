@@ -82,8 +82,9 @@ def targets(layout: Layout) -> dict[Scheme, list[str]]:
             by_scheme.setdefault(layer.scheme, []).append("Embedding")
             continue
         if layer is layout.head:
-            # In vLLM it is no `Linear`, and has its wrapper's prefix.
-            by_scheme.setdefault(layer.scheme, []).extend([layer.module, f"re:{_under_any_prefix(layer.module)}"])
+            # In vLLM it is no `Linear`, and in a wrapper it has a prefix.
+            wrapped = [f"re:{_under_any_prefix(layer.module)}"] if _loads_as_other_classes(layout.model) else []
+            by_scheme.setdefault(layer.scheme, []).extend([layer.module, *wrapped])
             continue
         if layer.scheme == default:
             continue

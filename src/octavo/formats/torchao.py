@@ -70,7 +70,7 @@ def _tensor_entry(layout: Layout, key: str) -> Json:
     if not (layer := layout.layers.get(key)):
         return {"_type": "Tensor"}
     dtype = _object("torch.dtype", str(layout.model.dtype).removeprefix("torch."))
-    data: Json = {"block_size": [1, layer.shape[1]], "dtype": dtype}
+    data: Json = {"block_size": [1, layer.scheme.group_size or layer.shape[1]], "dtype": dtype}
     if layer.scheme.is_fp8:
         inputs = _object("QuantizeTensorToFloat8Kwargs", {"granularity": _PER_ROW, **_FLOAT8_MATMUL})
         kind, data, parts = "Float8Tensor", data | _FLOAT8_MATMUL, ["qdata", "scale"]
@@ -92,7 +92,13 @@ def _describe(layout: Layout, written: list[Stored]) -> dict[str, Json]:
         "quant_type": {"default": _object(TORCHAO_CONFIGS[scheme.base], data, _version=2)},
         "modules_to_not_convert": list(dict.fromkeys([*skipped, *naming.towers(layout)])),
     }
+    if layout.embedding:
+        config["include_input_output_embeddings"] = True
     return {"config.json": {"quantization_config": config}}
+
+
+def _vllm_fault(layout: Layout) -> str | None:
+    return "in this format it needs the head and the embedding in float" if layout.head or layout.embedding else None
 
 
 def _read(source: Source, store: Store) -> Store:
@@ -106,7 +112,8 @@ def _read(source: Source, store: Store) -> Store:
         if entry is None:
             raise contradiction(f"the header of {store[layer + CODES].file.name} does not describe {layer}")
         scheme = _read_layer(source, store, layer, json.loads(entry))
-        if allowed and scheme.base not in allowed:
+        is_table = not re.search(r"\.\d+\.", layer)
+        if allowed and scheme.base not in allowed and not (is_table and scheme.weight_only):
             raise contradiction(f"{layer} is {scheme.name}, not {' or '.join(sorted(map(str, allowed)))}")
     return store
 
@@ -147,9 +154,12 @@ def _read_layer(source: Source, store: Store, layer: str, entry: Json) -> Scheme
 FORMAT = Format(
     name="torchao",
     holds=lambda scheme: scheme == scheme.base,
+    table_obstacle=lambda model, table: None,
+    ties_tables=True,
     obstacle=_obstacle,
     writer=safetensors_writer(by_layer(_encode), _describe, header=_header),
     loaders=("octavo", "vllm", "transformers"),
     transformers_fault=naming.unjoined_experts,
+    vllm_fault=_vllm_fault,
     read=_read,
 )

@@ -110,5 +110,5 @@ def kept(model: Model, format: Format, chosen: Iterable[Table], in_blocks: Itera
     return [
         replace(layer, scheme=stored.scheme)
         for layer, stored in sources
-        if isinstance(stored, Quantized) and format.holds(stored.scheme)
+        if isinstance(stored, Quantized) and (stored.scheme == layer.scheme or format.holds(stored.scheme))
     ]

@@ -70,7 +70,7 @@ def quantization_fields(job: Job, reports: list[BlockReport]) -> dict[str, Any]:
         )
         skipped.append(Skipped("calibration of some experts", blocks, reason))
     return {
-        "source": source_record(job.model, job.fingerprint),
+        "source": source_record(job.original, job.fingerprint),
         "recipe": job.recipe,
         "calibration": job.calibration.sources if job.calibration else [],
         "experts": experts,

@@ -14,7 +14,7 @@ from octavo.kernels import dispatch
 from octavo.kernels.cpu import float_ops, matmul, packing
 from octavo.kernels.cuda import gpu_linear
 from octavo.models import cache_hooks
-from octavo.scheme import FP8
+from octavo.scheme import FP8, Scheme
 from octavo.util.devices import CPU
 from octavo.weight import QuantizedWeight, code_dtype, power_of_two_above, quant_max, to_codes
 
@@ -111,7 +111,7 @@ class DequantizedLinear(_SchemeLinear):
 
     def _fake_quantize(self, x: Tensor) -> Tensor:
         scheme, zero = self.scheme, x.new_zeros(1) if self.input_zero is None else self.input_zero.float()
-        size = scheme.group_size if scheme.activation_granularity == "group" else None
+        size = scheme.input_group_size
         x = pad(x, (0, -self.in_features % (size or 1))).unflatten(-1, (-1, size or self.in_features))
         if self.input_scale is not None:
             scale = self.input_scale.float()
@@ -143,13 +143,17 @@ class Prescaled(nn.Module):
         return cast(Tensor, self.layer.weight) * self.factors
 
 
+def has_kernel(scheme: Scheme, device: torch.device) -> bool:
+    return scheme.native if device == CPU else scheme.native_on_gpu
+
+
 def linear_for(weight: QuantizedWeight, original: nn.Module) -> nn.Module:
     """The module that replaces a float layer, on the weight's device."""
     if weight.input_factors is not None:
         plain = replace(weight, scheme=replace(weight.scheme, prescaled=False), input_factors=None)
         return Prescaled(weight.input_factors, linear_for(plain, original))
     bias = cast(nn.Parameter | None, original.bias)
-    if not weight.scheme.native:
+    if not has_kernel(weight.scheme, weight.codes.device):
         return DequantizedLinear(weight, bias)
     return QuantizedLinear(weight, bias) if weight.codes.device == CPU else GpuLinear(weight, bias)
 

@@ -100,7 +100,8 @@ def block(
 def _arrays(part: Packed) -> tuple[Any, ...]:
     bias = None if part.bias is None else to_dlpack(part.bias)
     codes, scales = to_dlpack(part.codes), to_dlpack(part.scales)
-    return part.kernel, product_name(part.scheme), codes, scales, bias, part.input_scale, *part.shape
+    input_groups = part.scheme.input_group_size or 0, part.scheme.microscaled
+    return part.kernel, product_name(part.scheme), codes, scales, bias, part.input_scale, *part.shape, *input_groups
 
 
 def _run(native: _native.Linear | _native.Mlps, x: Tensor, width: int) -> Tensor:

@@ -36,8 +36,8 @@ def product_name(scheme: Scheme) -> str:
 def pack(weight: QuantizedWeight, kernel: str | None = None, bias: Tensor | None = None) -> Packed:
     kernel = kernel or cpu_kernel()
     panel, depth, max_span = _native.layout(kernel, product_name(weight.scheme))
-    n, k = weight.codes.shape
-    groups = weight.scales.shape[1]
+    (n, k), even_scales = weight.codes.shape, weight.evened().scales
+    groups = even_scales.shape[1]
     parts = math.ceil(k // groups / max_span)
     # A multiple of every kernel's depth, so that all of them quantize W8A16's activations in the same segments.
     span = 4 * math.ceil(k // groups / parts / 4)
@@ -46,7 +46,7 @@ def pack(weight: QuantizedWeight, kernel: str | None = None, bias: Tensor | None
     # Moving `depth` codes as one wider integer is several times faster than moving bytes.
     words = codes.view(_WORDS[depth]).reshape(-1, panel, groups, parts, span // depth)
     codes = words.permute(0, 2, 3, 4, 1).contiguous().view(torch.int8)
-    scales = pad(weight.scales.float(), (0, 0, 0, -n % panel)).reshape(-1, panel, groups).transpose(1, 2)
+    scales = pad(even_scales.float(), (0, 0, 0, -n % panel)).reshape(-1, panel, groups).transpose(1, 2)
     input_scale = 0.0 if weight.input_scale is None else float(weight.input_scale)
     bias = None if bias is None else bias.detach().float().contiguous()
     return Packed(codes, scales.contiguous(), bias, (n, k), weight.scheme, kernel, input_scale)
@@ -66,6 +66,6 @@ def unpack(packed: Packed) -> QuantizedWeight:
     words = packed.codes.view(_WORDS[packed.codes.shape[4] // panel]).permute(0, 4, 1, 2, 3).contiguous()
     codes = words.flatten().view(torch.int8).reshape(panels * panel, groups, -1)
     codes = codes[:n, :, : k // groups].reshape(n, k).view(code_dtype(packed.scheme))
-    scales = packed.scales.transpose(1, 2).reshape(-1, groups)[:n]
+    scales = packed.scales.transpose(1, 2).reshape(-1, groups)[:n, :: (packed.scheme.group_size or k) // (k // groups)]
     input_scale = torch.tensor([packed.input_scale]) if packed.input_scale else None
     return QuantizedWeight(codes, scales, packed.scheme, input_scale)
