@@ -48,7 +48,7 @@ def test_the_result_is_that_of_the_decoded_model(block_fp8, tmp_path, choices):
 def test_eval_finds_the_quantized_source(block_fp8, out):
     record = octavo.quantize(block_fp8[0], out, Recipe(scheme="w8a16"))
     [result] = octavo.evaluate(out)["results"]
-    assert result["quality"]["kl"] == pytest.approx(record["verification"]["kl"], rel=0.05)
+    assert result["kl"] == pytest.approx(record["verification"]["kl"], rel=0.05)
 
 
 def test_a_dry_run_reads_a_quantized_source(block_fp8, quantized, out):
@@ -121,7 +121,7 @@ def test_mxfp4_experts_are_a_source(original, tmp_path):
     records = [octavo.quantize(source, tmp_path / f"{source.name}-w8a8", Recipe(**FEW)) for source in sources]
     assert same(*(tiny.tensors(tmp_path / f"{source.name}-w8a8") for source in sources))
     assert records[0]["source"]["quantized"] == "mxfp4" and records[0]["coverage"]["block_share"] > 0.95
-    assert octavo.evaluate(tmp_path / "mxfp4-w8a8")["results"][0]["quality"]["kl"] < 0.01
+    assert octavo.evaluate(tmp_path / "mxfp4-w8a8")["results"][0]["kl"] < 0.01
 
 
 def test_modelopts_input_factors_are_decoded(original, tmp_path):
