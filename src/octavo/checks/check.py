@@ -40,7 +40,7 @@ def check(
     if gpu is None and (tp != 1 or vllm):
         raise OctavoError("--tp and --vllm are about some hardware. Add --gpu NAME, or --gpu cpu.")
     deployment = None if gpu is None else target.resolve(gpu, tp, vllm)
-    wants_fp8_cache(kv_cache, None)  # Refuses a bad value before any download.
+    wants_fp8_cache(kv_cache)  # Refuses a bad value before any download.
     try:
         recipe_path = origin = None
         if recipe is not None and not isinstance(recipe, Recipe):
@@ -59,7 +59,7 @@ def check(
         raise from_os_error(error) from None
 
     speed, kernels = None, []
-    options = Options(wants_fp8_cache(kv_cache, info))
+    options = Options(wants_fp8_cache(kv_cache, info, deployment))
     if deployment and info:
         verdict = compatibility.judge(info, deployment, options.fp8_cache)
         speed, kernels = verdict.speed, verdict.kernels

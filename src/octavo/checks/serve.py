@@ -14,7 +14,7 @@ from octavo.deploy.vllm.capacity import Options
 from octavo.errors import OctavoError, VerdictError
 
 # Flags that split or offload the weights in ways that the plan does not cover.
-_UNPLANNED = {"--pipeline-parallel-size", "-pp", "--cpu-offload-gb", "--enable-expert-parallel", "-ep"}
+_UNPLANNED = {"--pipeline-parallel-size", "-pp", "--cpu-offload-gb", "--enable-expert-parallel"}
 _MULTI_NODE = {"--nnodes", "-n", "--distributed-executor-backend", "--data-parallel-address", "--kv-transfer-config"}
 
 
@@ -71,10 +71,13 @@ def prepare(checkpoint: str, host: str, port: int | None, extra: list[str], chec
 
 def _request(info: ModelInfo, deployment: target.Target, flags: command.Flags) -> plan.Request:
     """What the user's vLLM flags ask of the plan."""
-    cache = flags.get("--kv-cache-dtype") or "auto"
+    if (cache := flags.get("--kv-cache-dtype")) == "auto":
+        fp8_cache = command.implies_fp8_cache(info, deployment)
+    else:
+        fp8_cache = cache.startswith("fp8") if cache else plan.wants_fp8_cache(None, info, deployment)
     drafts = re.search(r"num_speculative_tokens\W+(\d{1,2})", flags.get("--speculative-config") or "")
     options = Options(
-        fp8_cache=info.cache_scales if cache == "auto" else cache.startswith("fp8"),
+        fp8_cache=fp8_cache,
         mtp=int(drafts[1]) if drafts and info.shape.draft_layers else 0,
         vision="--language-model-only" not in flags,
         batch_tokens=command.number(flags, "--max-num-batched-tokens"),

@@ -11,14 +11,15 @@ from octavo.checkpoint import quant_config
 from octavo.checkpoint.source import Source
 from octavo.checkpoint.store import Store, hub_store, open_store
 from octavo.checkpoint.views import Quantized
-from octavo.deploy.findings import Finding
+from octavo.deploy.compatibility import cache_command
+from octavo.deploy.findings import Finding, Level
 from octavo.errors import MisplacedTensorError, OctavoError, UnknownModelError, UnreadableError, abbreviate
 from octavo.families.layer_names import ROUTERS, fused_group
 from octavo.formats import catalogue, decoding, opening
 from octavo.formats.format import Format, cache_keys
 from octavo.models.architecture import why_unbuildable
 from octavo.models.cache_hooks import attention_layers
-from octavo.models.model import CACHE_SCALES, SCALES, Model, is_tied, linear_shape, unexpected_tensors
+from octavo.models.model import CACHE_SCALES, SCALES, Model, is_tied, linear_shape, stored_scheme, unexpected_tensors
 from octavo.registry import GGUF_FILE
 from octavo.scheme import Scheme
 
@@ -39,9 +40,8 @@ def examine(source: Source, name: str) -> tuple[Model | None, list[Finding]]:
             return None, [from_error("damaged-weights", error, stops=True)]
     findings = list(_stored_scales(store))
     try:
-        opening.require_8_bits(source)
         model = opening.open_model(source, store=store, to_run=False)
-        findings += [*_layers(model, name), *_strays(model), *_cache(model)]
+        findings += [*_layers(model, name), *_strays(model), *_cache(model, name)]
         if not store:
             findings += _interleaved_scales(model.store)
     except UnknownModelError as error:
@@ -175,10 +175,10 @@ def _strays(model: Model) -> Iterator[Finding]:
         yield Finding("stray-tensors", "unknown", message, "Remove them, unless they are a draft head.")
 
 
-def _cache(model: Model) -> Iterator[Finding]:
+def _cache(model: Model, name: str) -> Iterator[Finding]:
     present = {key for key in model.store if CACHE_SCALES.search(key)}
     if not quant_config.has_kv_scheme(model.source):
-        if present:
+        if present and model.format != "fp8":
             message = f"There are KV scales, such as {min(present)}, but the config declares no kv_cache_scheme."
             yield Finding("kv-scales-undeclared", "warning", message, "Ask for the FP8 cache with --kv-cache fp8.")
         return
@@ -187,5 +187,8 @@ def _cache(model: Model) -> Iterator[Finding]:
         message = (
             f"The config declares an FP8 cache, but {abbreviate(missing)} is missing. That is a risk: vLLM uses 1.0."
         )
-        remedy = "Quantize the original again with --kv-cache fp8, or serve it with a 16-bit cache."
-        yield Finding("kv-scales-missing", "error", message, remedy, stops=False)
+        remedy = "Calibrate them, which leaves its weights as they are, or serve it with a 16-bit cache."
+        # ModelOpt stores no scales where it means them all to be 1.
+        level: Level = "warning" if model.format == "modelopt" and not present else "error"
+        command = cache_command(name, stored_scheme(model))
+        yield Finding("kv-scales-missing", level, message, remedy, command, stops=False)

@@ -53,6 +53,7 @@ def _print_plan(result: dict[str, Any]) -> None:
     rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
     title = f"{result['model']} on {result['tp']} x {result['hardware']} with vLLM {result['vllm']}\n"
     printing.print_rows(title, rows, align_right=True)
+    print(f"\n  {_tp_sizes(result)}")
     chosen = "the original" if result["scheme"] == "original" else f"{result['scheme']} in {result['format']}"
     print(f"\n* The commands are for {chosen}. The scheme that suits this hardware is {result['suggested_scheme']}.")
     if result["estimated"] and result["kv_tokens"] is not None:
@@ -60,6 +61,17 @@ def _print_plan(result: dict[str, Any]) -> None:
     printing.print_paragraph(printing.finding_lines(result["findings"]))
     caution = "# This will not start until the errors above are dealt with." if result["starts"] is False else None
     printing.print_paragraph([line for line in (result["quantize_command"], caution, result["command"]) if line])
+
+
+def _tp_sizes(result: dict[str, Any]) -> str:
+    """Those of the chosen scheme, and of the ones that differ from it."""
+    by_sizes: dict[str, list[str]] = {}
+    for scheme in result["scheme"], *result["schemes"]:
+        sizes = ",".join(map(str, result["schemes"][scheme]["tensor_parallel_sizes"])) or "none"
+        by_sizes.setdefault(sizes, []).append(scheme)
+    own, *others = by_sizes
+    differing = "".join(f"; {sizes} for {', '.join(by_sizes[sizes])}" for sizes in others)
+    return f"Tensor parallel sizes: {own}{differing}."
 
 
 def _column(scheme: str, result: dict[str, Any]) -> dict[str, str]:
@@ -70,13 +82,14 @@ def _column(scheme: str, result: dict[str, Any]) -> dict[str, str]:
     if result["tp"] > 1:
         cells["  on each device"] = f"{fit['weights_bytes_per_device'] / 2**30:.2f}"
     if result["kv_tokens"] is not None:
-        cells["KV cache per device, GiB"] = f"{mark}{fit['kv_memory_bytes'] / 2**30:.2f}"
+        cells["KV cache, GiB" if result["tp"] == 1 else "KV GiB per device"] = (
+            f"{mark}{fit['kv_memory_bytes'] / 2**30:.2f}"
+        )
         cells["KV cache, tokens"] = f"{mark}{fit['kv_tokens']:,}"
         cells["Concurrency"] = f"{mark}{fit['max_concurrency']:.2f}x"
         cells["  at this context"] = f"{fit['max_model_len']:,}"
     return cells | {
         "Longest context": f"{mark}{fit['longest_context']:,}",
-        "Tensor parallel sizes": ",".join(map(str, fit["tensor_parallel_sizes"])),
         "Fits": printing.YES_OR_NO[fit["fits"]],
         "Starts": printing.YES_OR_NO[fit["starts"]],
         "Speed": fit["speed"],

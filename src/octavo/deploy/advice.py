@@ -1,15 +1,54 @@
 """The scheme, format and dtype that suit a target."""
 
+from dataclasses import replace
+
+from octavo.deploy import compatibility, findings
 from octavo.deploy.hardware import Hardware
+from octavo.deploy.model_info import ModelInfo, planned
 from octavo.deploy.shape import Shape
-from octavo.scheme import FP8, W8A8, W8A16
+from octavo.deploy.target import Target
+from octavo.scheme import FP8, FP8_BLOCK, W8A8, W8A16, Scheme
 
 
-def scheme(hardware: Hardware, shape: Shape) -> str:
-    """The scheme whose matmuls run in 8 bits there. Blackwell has only FP8, and Turing and Ampere only int8."""
-    if not shape.family.loads_fp8:
-        return W8A16.name if hardware.sm >= 100 else W8A8.name
-    return FP8.name if hardware.sm >= 89 else W8A8.name
+def scheme(target: Target, model: ModelInfo, blocks: bool = True) -> str:
+    """The scheme whose matmuls run in 8 bits there. Blackwell has only FP8, and Turing and Ampere only int8.
+
+    `blocks` is whether the rest of the recipe allows FP8 in blocks.
+    """
+    sm = target.hardware.sm
+    if not model.shape.family.loads_fp8:
+        return W8A16.name if sm >= 100 else W8A8.name
+    if sm < 89:
+        return W8A8.name
+    return FP8_BLOCK.name if blocks and _blocks_are_best(target, model) else FP8.name
+
+
+def _blocks_are_best(target: Target, model: ModelInfo) -> bool:
+    """For experts, vLLM ranks FlashInfer and DeepGEMM first (`fused_moe/oracle/fp8.py`), and neither takes channels.
+
+    Both need Hopper or a data-centre Blackwell, and bfloat16. vLLM's wheels have DeepGEMM from 0.20.0. A dense model is
+    better off with a scale for each channel, which CUTLASS applies once, after the sum. In small matrices, blocks are
+    reported to be slower even than 16 bits (vLLM's pull request 23280, and FlashInfer's issue 2146).
+    """
+    shape = model.shape
+    if not (90 <= target.hardware.sm < 110 and target.since("0.20.0") and shape.known and model.dtype != "float16"):
+        return False
+    # Only the projections into a latent may end in a short block.
+    whole = all(layer.n % 128 == 0 for layer in shape.linears if not (shape.latent and layer.replicated))
+    in_blocks = planned(model, model.name, FP8_BLOCK, format(target.hardware))
+    has_experts = any(layer.routed for layer in shape.linears)
+    return has_experts and whole and compatibility.splits_whole(in_blocks, target)
+
+
+def runs_well(target: Target, model: ModelInfo, stored: Scheme, format: str) -> bool:
+    """Whether weights that are in this scheme already load in this format, and are multiplied in 8 bits."""
+    if stored.weight_only or (stored.is_fp8 and target.hardware.sm < 89):
+        return False
+    variant = planned(model, model.name, stored, format, dtype(target.hardware, model.shape))
+    if format == model.format:
+        variant = replace(model, dtype=variant.dtype, cache_scales=False)
+    verdict = compatibility.judge(variant, compatibility.nearest_known(target), fp8_cache=False)
+    return findings.passed(verdict.findings) and verdict.speed != "smaller"
 
 
 def format(hardware: Hardware) -> str:

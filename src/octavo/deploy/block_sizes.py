@@ -1,7 +1,7 @@
 """The layers of a decoder block, from the config. Biases and the norms of heads are too small to count."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import ceil
 
 from octavo.deploy.config_sizes import Sizes
@@ -101,12 +101,13 @@ def _add_experts(block: Block, sizes: Sizes, shape: Shape) -> None:
     if sizes.get("moe_latent_size"):
         block.add("fc1_latent_proj", hidden, shape.hidden)
         block.add("fc2_latent_proj", shape.hidden, hidden)
-    _add_mlp(block, shape, sizes.get("shared_expert_intermediate_size", sizes.get("n_shared_experts") * width))
+    shared_width = sizes.get("shared_expert_intermediate_size", sizes.get("n_shared_experts") * width)
+    _add_mlp(block, shape, shared_width, shared=True)
 
 
-def _add_mlp(block: Block, shape: Shape, width: int) -> None:
+def _add_mlp(block: Block, shape: Shape, width: int, shared: bool = False) -> None:
     if width:
-        block.linears.update(_mlp(shape, shape.hidden, width, routed=False))
+        block.linears.update(replace(layer, shared=shared) for layer in _mlp(shape, shape.hidden, width, routed=False))
 
 
 def _mlp(shape: Shape, hidden: int, width: int, routed: bool) -> tuple[Linear, Linear]:

@@ -14,9 +14,10 @@ from octavo.deploy.model_info import ModelInfo
 from octavo.deploy.rules import RELEASES, Case, Fault, Kernel, Rule, Speed
 from octavo.deploy.shape import split_obstacle
 from octavo.deploy.target import Target
+from octavo.deploy.vllm import block_splits
 from octavo.deploy.vllm.fault_rules import FAULTS
 from octavo.deploy.vllm.kernel_rules import KERNELS
-from octavo.scheme import FP8, Scheme
+from octavo.scheme import FP8, SCHEMES, Scheme
 
 USUAL_TP = range(1, 17)
 
@@ -30,7 +31,9 @@ class Verdict:
 
 def judge(model: ModelInfo, target: Target, fp8_cache: bool, vision: bool = True) -> Verdict:
     findings = _model_findings(model, target, vision) + cache_risk(model, fp8_cache)
-    nearest = _nearest_known(target)
+    if model.foreign:
+        return Verdict([*findings, _foreign_scheme(model, target)], [], "unknown")
+    nearest = nearest_known(target)
     faults: dict[Fault, Case] = {}  # each with the first layer that it applies to
     without_rule: dict[Scheme | None, str] = {}
     weights = Counter[Kernel | None]()
@@ -45,8 +48,9 @@ def judge(model: ModelInfo, target: Target, fp8_cache: bool, vision: bool = True
             kernel = kernel if kernel and kernel.speed == "slower" else None
         elif not kernel and nearest is target:
             without_rule.setdefault(scheme, layer.name)
-        weights[kernel] += layer.n * layer.k * count
-        speeds[kernel.speed if kernel else "unknown"] += layer.n * layer.k * count
+        if not layer.is_embedding:  # A token reads only one of its rows.
+            weights[kernel] += layer.n * layer.k * count
+            speeds[kernel.speed if kernel else "unknown"] += layer.n * layer.k * count
     for scheme, name in without_rule.items():
         message = f"No rule says whether {name} in {scheme or 'float'} and {model.format} runs on {target}."
         findings.append(Finding("no-rule", "unknown", message, "Try it before you rely on it."))
@@ -68,23 +72,45 @@ def as_unknown(findings: list[Finding]) -> list[Finding]:
     return [replace(finding, level="unknown") if finding.id in ids else finding for finding in findings]
 
 
-def legal_tp(model: ModelInfo, vision: bool) -> list[int]:
-    def groups_fit(tp: int) -> bool:
-        split = ((layer.k, scheme.group_size) for layer, scheme in model.layers if scheme and layer.splits_inputs)
-        return tp == 1 or all(k // tp % (size or 1) == 0 for k, size in split)
-
-    return [tp for tp in USUAL_TP if not split_obstacle(model.shape, tp, vision) and groups_fit(tp)]
+def legal_tp(model: ModelInfo, target: Target, vision: bool) -> list[int]:
+    """The sizes that work without expert parallelism."""
+    sizes = (tp for tp in USUAL_TP if not split_obstacle(model.shape, tp, vision))
+    return [tp for tp in sizes if splits_whole(model, replace(target, tp=tp))]
 
 
-def _tp_choices(model: ModelInfo, vision: bool) -> str:
-    return "--tp " + " or ".join(map(str, legal_tp(model, vision)))
+def splits_whole(model: ModelInfo, target: Target) -> bool:
+    """Whether each device gets whole groups and blocks."""
+
+    def is_cut(case: Case) -> bool:
+        if case.in_blocks:
+            return block_splits.misfits(case) or block_splits.needs_expert_parallel(case)
+        return target.tp > 1 and case.layer.splits_inputs and case.k % (case.group or 1) != 0
+
+    return not any(is_cut(Case(model, target, False, *entry)) for entry in model.layers)
+
+
+def required_flags(model: ModelInfo, target: Target) -> list[str]:
+    """The flags of `vllm serve` that avoid a fault."""
+    cases = [Case(model, target, False, *entry) for entry in model.layers]
+    return [fault.flag for fault in FAULTS if fault.flag and any(map(fault.matches, cases))]
+
+
+def _tp_choices(model: ModelInfo, target: Target, vision: bool) -> str:
+    return "--tp " + " or ".join(map(str, legal_tp(model, target, vision) or [1]))
+
+
+def _foreign_scheme(model: ModelInfo, target: Target) -> Finding:
+    kind = "this scheme" if model.foreign_bits == 8 else f"{model.foreign_bits}-bit weights"
+    message = f"Octavo has no rules for {kind}, so it gives only the sizes, and no verdict on vLLM's kernels."
+    command = f"octavo quantize {shlex.quote(model.source)} -o {_new_name(model.name)} --gpu {gpu_flags(target)}"
+    return Finding("foreign-scheme", "unknown", message, "Try it, or make an 8-bit checkpoint.", command)
 
 
 def _model_findings(model: ModelInfo, target: Target, vision: bool) -> list[Finding]:
     """The findings that hold in every release."""
     findings = []
     if obstacle := split_obstacle(model.shape, target.tp, vision):
-        message, remedy = f"--tp {obstacle}.", f"Use {_tp_choices(model, vision)}."
+        message, remedy = f"--tp {obstacle}.", f"Use {_tp_choices(model, target, vision)}."
         findings.append(Finding("tensor-parallel", "error", message, remedy, stops=True, source="config/model.py"))
     if not model.shape.known:
         message = (
@@ -103,13 +129,19 @@ def cache_risk(model: ModelInfo, fp8_cache: bool) -> list[Finding]:
         "The checkpoint has no KV scales, so an FP8 cache uses 1.0 for them. That is a risk: keys or values beyond 448 "
         "are clipped, and small ones lose their precision."
     )
-    scheme = model.scheme.name if model.scheme and model.scheme.native else FP8.name
-    command = f"octavo quantize {shlex.quote(model.original)} -o {_output_name(model)} --scheme {scheme} --kv-cache fp8"
-    remedy, source = "Calibrate them, or keep the cache in 16 bits.", "model_executor/layers/quantization/kv_cache.py"
+    remedy = "Add them, which leaves its weights as they are" if model.scheme else "Calibrate them"
+    remedy, source = f"{remedy}, or keep the cache in 16 bits.", "model_executor/layers/quantization/kv_cache.py"
+    command = "" if model.foreign else cache_command(model.name, model.scheme)
     return [Finding("kv-scales-missing", "warning", message, remedy, command, source=source, evidence="read")]
 
 
-def _nearest_known(target: Target) -> Target:
+def cache_command(checkpoint: str, scheme: Scheme | None) -> str:
+    """The command that calibrates KV scales. Without --scheme, an 8-bit source keeps its own."""
+    flags = "" if scheme and scheme.name in SCHEMES else f" --scheme {FP8.name}"
+    return f"octavo quantize {shlex.quote(checkpoint)} -o {_new_name(checkpoint)}{flags} --kv-cache fp8"
+
+
+def nearest_known(target: Target) -> Target:
     oldest, newest = map(Version, RELEASES[target.hardware.platform])
     if oldest.release <= target.version.release <= newest.release:
         return target
@@ -132,8 +164,8 @@ def _origin(rule: Rule, target: Target) -> dict[str, str]:
     return {"source": rule.source, "versions": " to ".join(dict.fromkeys(rule.span(target))), "evidence": rule.evidence}
 
 
-def _output_name(model: ModelInfo) -> str:
-    return shlex.quote(f"{PurePath(model.name).name.lstrip('-')}-new")
+def _new_name(checkpoint: str) -> str:
+    return shlex.quote(f"{PurePath(checkpoint).name.lstrip('-')}-new")
 
 
 def gpu_flags(target: Target) -> str:
@@ -149,10 +181,11 @@ def _finding(fault: Fault, case: Case) -> Finding:
     fields = {
         "case": case,
         "version": target.version,
-        "splits": _tp_choices(model, False),
+        "splits": _tp_choices(model, target, False),
         "checkpoint": shlex.quote(model.name),
         "original": shlex.quote(model.original),
-        "new": _output_name(model),
+        "source": shlex.quote(model.source),
+        "new": _new_name(model.name),
         "gpu": gpu_flags(target),
     }
     message, remedy, command = (text.format(**fields) for text in (fault.message, fault.remedy, fault.command))

@@ -1,16 +1,18 @@
 """A checkpoint, real or planned, as the engine's rules and the memory plan see it."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from octavo.checkpoint import declared_schemes, kinds, quant_config
+from octavo.checkpoint import kinds, quant_config
 from octavo.checkpoint.folder import weight_files
 from octavo.checkpoint.header import read_header
 from octavo.checkpoint.source import Source
+from octavo.deploy import declared_layers
+from octavo.deploy.declared_layers import Foreign, Storage
 from octavo.deploy.read_shape import read_shape
 from octavo.deploy.shape import Linear, Shape
-from octavo.errors import OctavoError
+from octavo.errors import OctavoError, UnreadableError
 from octavo.families.family import Family
 from octavo.families.layer_names import draft_head
 from octavo.recipe import Kind
@@ -18,6 +20,8 @@ from octavo.scheme import Scheme
 
 # How many there are of each layer in each scheme. None is float.
 Layers = Counter[tuple[Linear, Scheme | None]]
+# What stands in a command for a float model whose name is not on record.
+ORIGINAL = "ORIGINAL"
 
 
 @dataclass(frozen=True)
@@ -27,38 +31,73 @@ class ModelInfo:
     shape: Shape
     kind: Kind
     format: str
-    layers: Layers
+    layers: Layers  # with the head and the embedding, if they are quantized
     dtype: str
     cache_scales: bool = False
     sizes: Counter[str] | None = None  # bytes in the files of the language model, the vision tower and the draft head
+    foreign: Counter[tuple[Linear, Foreign]] = field(default_factory=Counter)  # the layers that `layers` leaves out
+    draft: Storage = None
+    method: str = ""  # the config's own word for its kind: ModelOpt's quant_algo, or else the quant_method
+    in_config: bool = True  # config.json has the quantization config, and not only a file beside it
+
+    @property
+    def foreign_bits(self) -> int | None:
+        """The fewest bits of any layer, if the checkpoint is in a scheme that Octavo does not read."""
+        return min((storage.bits for _, storage in self.foreign), default=None)
+
+    @property
+    def source(self) -> str:
+        """The best model for `quantize` to start from: the original if it is known, or else this one."""
+        decodable = not self.foreign or self.format == "mxfp4"
+        return self.name if self.original == ORIGINAL and decodable else self.original
 
     @property
     def scheme(self) -> Scheme | None:
-        """The scheme of most of the quantized weights."""
+        """The scheme of most of the blocks' quantized weights."""
         weights = Counter[Scheme]()
         for (layer, scheme), count in self.layers.items():
-            if scheme:
+            if scheme and not layer.is_table:
                 weights[scheme] += layer.n * layer.k * count
         return weights.most_common(1)[0][0] if weights else None
 
 
 def from_config(source: Source, name: str) -> ModelInfo:
-    shape, format = read_shape(source), quant_config.format_name(source)
+    shape = read_shape(source)
     kind = kinds.detect(source) or ("embedder" if "embedding" in Path(source.name).name.lower() else "generator")
-    scheme = declared_schemes.usual_scheme(source)
-    layers = Counter({(layer, scheme): count for layer, count in shape.linears.items()})
-    original = name if format == quant_config.FLOAT else "ORIGINAL"
-    cache_scales, sizes = quant_config.has_kv_scheme(source), _sizes(source, shape.family)
-    return ModelInfo(name, original, shape, kind, format, layers, shape.dtype, cache_scales, sizes)
+    stored, draft = declared_layers.read(source, shape)
+    layers, foreign = Layers(), Counter[tuple[Linear, Foreign]]()
+    for (layer, storage), count in stored.items():
+        if isinstance(storage, Foreign):
+            foreign[layer, storage] = count
+        else:
+            layers[layer, storage] = count
+    settings = found if isinstance(found := quant_config.config(source), dict) else {}
+    method = str(settings.get("quant_algo") or settings.get("quant_method") or "")[:40].lower()
+    try:
+        format = quant_config.format_name(source)
+    except UnreadableError:
+        format = method or "an unnamed format"
+    original, manifest = name if format == quant_config.FLOAT else ORIGINAL, source.manifest
+    if manifest and manifest.recipe and manifest.source.name != source.name:
+        original = manifest.source.name
+    return ModelInfo(
+        *(name, original, shape, kind, format, layers, shape.dtype),
+        cache_scales=quant_config.has_kv_scheme(source),
+        sizes=_sizes(source, shape.family),
+        foreign=foreign,
+        draft=draft,
+        method=method,
+        in_config="quantization_config" in source.config,
+    )
 
 
 def planned(model: ModelInfo, name: str, scheme: Scheme | None, format: str, dtype: str | None = None) -> ModelInfo:
-    """What `quantize` would make of the same model. It never gives routed experts a static scale."""
+    """What `quantize` would make of the same model. It gives routed experts no static scale that they do not have."""
     layers: Layers = Counter()
+    for_experts = replace(scheme, static=False) if scheme and not scheme.per_tensor else scheme
     for layer, count in model.shape.linears.items():
-        layers[layer, replace(scheme, static=False) if scheme and layer.routed else scheme] = count
-    dtype = dtype or model.dtype
-    return replace(model, name=name, format=format, layers=layers, dtype=dtype, cache_scales=False, sizes=None)
+        layers[layer, for_experts if layer.routed else scheme] = count
+    return ModelInfo(name, model.source, model.shape, model.kind, format, layers, dtype or model.dtype)
 
 
 def _sizes(source: Source, family: Family) -> Counter[str] | None:

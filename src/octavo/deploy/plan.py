@@ -16,23 +16,27 @@ from octavo.deploy import advice, compatibility, findings, fit, model_info
 from octavo.deploy.findings import Finding
 from octavo.deploy.fit import Fit
 from octavo.deploy.model_info import ModelInfo
+from octavo.deploy.rules import OTHER_ENGINES
 from octavo.deploy.target import Target, resolve
 from octavo.deploy.vllm import capacity, command
 from octavo.deploy.vllm import compose as compose_file
 from octavo.deploy.vllm.capacity import Options
+from octavo.deploy.vllm.kernel_rules import has_fp8_cache
 from octavo.errors import OctavoError, from_os_error
 from octavo.recipe import Recipe
-from octavo.scheme import FP8, SCHEMES, W8A8, W8A16
+from octavo.scheme import FP8, FP8_BLOCK, MXFP8, SCHEMES, W8A8, W8A16
 from octavo.util.files import local_path, read_json
 
 MAX_MTP = 16
 _TEMPLATE_FILES = "chat_template.jinja", "tokenizer_config.json"
 # The schemes that vLLM serves from each format. A scheme or format that is not here is planned, as "unknown".
 _SERVED = {
-    **dict.fromkeys(("compressed-tensors", "torchao"), (W8A8, W8A16, FP8)),
+    "compressed-tensors": (W8A8, W8A16, FP8, FP8_BLOCK, MXFP8),
+    "torchao": (W8A8, W8A16, FP8),
+    "fp8": (FP8_BLOCK,),
     **dict.fromkeys(("auto-round", "gptq"), (W8A16,)),
     "ascend": (W8A8, W8A16),
-    **dict.fromkeys(("gguf", "mobilint"), ()),
+    **dict.fromkeys(OTHER_ENGINES, ()),
 }
 
 
@@ -70,7 +74,7 @@ def plan(
     try:
         source, name = _open(model)
         current = model_info.from_config(source, name[0])
-        options = Options(wants_fp8_cache(kv_cache, current), mtp, not language_model_only)
+        options = Options(wants_fp8_cache(kv_cache, current, target), mtp, not language_model_only)
         request = Request(target, options, max_model_len, None if kv_memory is None else byte_count(kv_memory))
         _validate(current, request)
         label = Recipe(scheme=scheme).scheme if scheme else _label(current)
@@ -83,7 +87,7 @@ def plan(
             columns[label] = _quantized(current, target, label, recipe.format)
         chosen = columns[label]
         if chosen is not current:
-            name, options = [chosen.name], replace(options, fp8_cache=wants_fp8_cache(kv_cache, None))
+            name, options = [chosen.name], replace(options, fp8_cache=wants_fp8_cache(kv_cache))
             # `quantize` is told to calibrate the scales that the cache needs.
             chosen = replace(chosen, cache_scales=options.fp8_cache and not target.hardware.is_ascend)
             request = replace(request, options=options)
@@ -109,7 +113,7 @@ def plan(
         **table[label],
         "estimated": fitted.estimated,
         "schemes": table,
-        "suggested_scheme": advice.scheme(target.hardware, chosen.shape),
+        "suggested_scheme": _suggestion(current, target),
         "findings": findings.as_json(notes),
         "quantize_command": quantize,
         "command": shlex.join(command.arguments(name, flags)),
@@ -124,9 +128,13 @@ def outcome(source: Source, chosen: ModelInfo, request: Request) -> tuple[Fit, l
     return fitted, notes, command.flags(source, chosen, target, options, fit.limits(fitted, chosen, target))
 
 
-def wants_fp8_cache(kv_cache: str | None, model: ModelInfo | None) -> bool:
-    """Without --kv-cache, vLLM uses an FP8 cache if the checkpoint has KV scales."""
-    return bool(model and model.cache_scales) if kv_cache is None else Recipe(kv_cache=kv_cache).kv_cache == "fp8"
+def wants_fp8_cache(kv_cache: str | None, model: ModelInfo | None = None, target: Target | None = None) -> bool:
+    """Without --kv-cache, a checkpoint's KV scales are used, unless the device cannot and vLLM would not try."""
+    if kv_cache is not None:
+        return Recipe(kv_cache=kv_cache).kv_cache == "fp8"
+    if not (model and model.cache_scales):
+        return False
+    return not target or has_fp8_cache(target) or command.implies_fp8_cache(model, target)
 
 
 def byte_count(size: str | int) -> int:
@@ -173,7 +181,16 @@ def _validate(current: ModelInfo, request: Request) -> None:
 
 
 def _label(model: ModelInfo) -> str:
+    if model.foreign:
+        return f"{model.foreign_bits}-bit"
     return model.scheme.name if model.scheme else "original"
+
+
+def _suggestion(model: ModelInfo, target: Target) -> str:
+    """No kind of FP8 is enough better than another to be worth rounding the weights again."""
+    own = model.scheme
+    keeps = own and own.is_fp8 and advice.runs_well(target, model, own, model.format)
+    return _label(model) if keeps else advice.scheme(target, model)
 
 
 def _quantized(model: ModelInfo, target: Target, scheme: str, format: str) -> ModelInfo:
@@ -183,7 +200,7 @@ def _quantized(model: ModelInfo, target: Target, scheme: str, format: str) -> Mo
 
 def _served_recipe(scheme: str | None, format: str) -> Recipe:
     recipe = Recipe(format=format, scheme=scheme) if scheme else Recipe(format=format)
-    formats = [name for name, schemes in _SERVED.items() if SCHEMES[recipe.scheme].base in schemes]
+    formats = [name for name, schemes in _SERVED.items() if SCHEMES[recipe.scheme] in schemes]
     if formats and recipe.format in _SERVED and recipe.format not in formats:
         raise OctavoError(f"vLLM serves no {recipe.scheme} in {recipe.format}. Use --format {' or '.join(formats)}.")
     return recipe
@@ -200,7 +217,7 @@ def _column(variant: ModelInfo, request: Request, chosen: ModelInfo) -> dict[str
         "format": variant.format,
         "weights_bytes": capacity.weights(variant, options),
         **fit.figures(fitted, target),
-        "tensor_parallel_sizes": compatibility.legal_tp(variant, options.vision),
+        "tensor_parallel_sizes": compatibility.legal_tp(variant, target, options.vision),
         "starts": findings.starts(verdict.findings + fit.findings(fitted, variant, target)),
         "speed": verdict.speed,
     }

@@ -55,13 +55,15 @@ def read_shape(source: Source) -> Shape:
     _add_blocks(sizes, shape)
 
     tied = source.config.get("tie_word_embeddings", sizes.config.get("tie_word_embeddings"))
-    shape.divided += shape.vocabulary * hidden * (1 if tied or family.encoder else 2)
+    shape.tied = bool(tied or family.encoder)
+    shape.divided += shape.vocabulary * hidden * (1 if shape.tied else 2)
     shape.replicated += hidden + (shape.context * hidden if family.encoder else 0)
     if isinstance(source.config.get("vision_config"), dict):
         shape.vision, shape.vision_heads = _vision(outer.part("vision_config"), hidden)
     if draft_layers := sizes.get("num_nextn_predict_layers"):
         block = block_of(sizes, shape, 0, "full", _mlp_kind(sizes, -1), shares_kv=False)
         shape.draft, shape.draft_layers = draft_layers * block.parameters + 2 * hidden * hidden, draft_layers
+        shape.draft_block = block.linears
     return shape
 
 
@@ -120,6 +122,7 @@ def _add_blocks(sizes: Sizes, shape: Shape) -> None:
         shares_kv = index >= count - sizes.get("num_kv_shared_layers")
         block = block_of(sizes, shape, index, kind, mlp, shares_kv)
         shape.linears += block.linears
+        shape.blocks.append(block.linears)
         shape.divided += block.divided
         shape.replicated += block.replicated
         shape.indexer_bytes += block.indexer_bytes

@@ -22,7 +22,13 @@ RELEASES = {"cuda": (OLDEST, NEWEST), "cpu": (TESTED, TESTED), "310p": ("0.23.0"
 CUDA, CPU, A310P, A910B = ("cuda",), ("cpu",), ("310p",), ("910b",)
 NPUS = A310P + A910B
 CT, TORCHAO, ASCEND, AUTOGPTQ = ("compressed-tensors",), ("torchao",), ("ascend",), ("gptq", "auto-round")
+FP8_FORMAT, MODELOPT = ("fp8",), ("modelopt",)
 PACKED = CT + AUTOGPTQ
+# The formats that share vLLM's FP8 kernels, and all those that run on its own kernels.
+WITH_FP8 = CT + FP8_FORMAT + MODELOPT
+BUILT_IN = WITH_FP8 + AUTOGPTQ
+# The formats that are for another program than vLLM.
+OTHER_ENGINES = {"gguf": "llama.cpp", "mobilint": "Mobilint's compiler", "mlx": "mlx-lm", "onnx": "ONNX Runtime"}
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,18 @@ class Case:
         return bool(self.scheme and self.scheme.block_rows)
 
     @property
+    def in_usual_blocks(self) -> bool:
+        return bool(self.scheme and self.scheme.block_rows == self.group == 128)
+
+    @property
+    def microscaled(self) -> bool:
+        return bool(self.scheme and self.scheme.microscaled)
+
+    @property
+    def per_tensor(self) -> bool:
+        return bool(self.scheme and self.scheme.per_tensor)
+
+    @property
     def n(self) -> int:
         """The outputs on one device. `k` is the inputs."""
         return self.layer.n // (1 if self.layer.splits_inputs or self.layer.replicated else self.target.tp)
@@ -77,6 +95,7 @@ class Rule:
     formats: tuple[str, ...] = ()
     schemes: tuple[Scheme | None, ...] = ()  # compared with `Scheme.base`
     routed: bool | None = None
+    embedding: bool | None = False  # A quantized embedding is no matmul, so only the rules that say so apply to it.
     when: Callable[[Case], object] = lambda case: True
     # The range of releases, inclusive. None stands for that end of `RELEASES`.
     first: str | None = None
@@ -95,6 +114,7 @@ class Rule:
             and (not self.formats or case.model.format in self.formats)
             and (not self.schemes or case.base in self.schemes)
             and self.routed in (None, case.layer.routed)
+            and self.embedding in (None, case.layer.is_embedding)
             and Version(first).release <= case.target.version.release <= Version(last).release
             and bool(self.when(case))
         )
@@ -115,3 +135,4 @@ class Fault(Rule):
     message: str
     remedy: str = ""
     command: str = ""
+    flag: str = ""  # of `vllm serve`, if one avoids the fault. `plan` and `serve` add it.

@@ -10,6 +10,7 @@ from octavo.families.layer_names import REPLICATED
 
 # What a layer keeps for a request: every token, the last few, those of the current chunk, or a state of a fixed size.
 CacheKind = Literal["full", "window", "chunk", "state"]
+HEAD, EMBEDDING = "lm_head", "embed_tokens"
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,15 @@ class Linear:
     k: int
     splits_inputs: bool = False  # tensor parallelism divides K, where otherwise it divides N
     routed: bool = False
+    shared: bool = False  # a part of a shared expert
+
+    @property
+    def is_table(self) -> bool:
+        return self.name in (HEAD, EMBEDDING)
+
+    @property
+    def is_embedding(self) -> bool:
+        return self.name == EMBEDDING
 
     @property
     def replicated(self) -> bool:
@@ -75,6 +85,9 @@ class Shape:
     recurrent: Recurrent | None = None
     layers: Counter[CacheKind] = field(default_factory=Counter)  # those that have a cache of their own
     linears: Counter[Linear] = field(default_factory=Counter)  # those that are quantized, and how many of each
+    blocks: list[Counter[Linear]] = field(default_factory=list)  # the same layers, block by block
+    draft_block: Counter[Linear] = field(default_factory=Counter)
+    tied: bool = False  # there is one table for the embedding and the head
     # Counts of the parameters that stay in float. Tensor parallelism divides the large ones, and copies the rest.
     divided: int = 0
     replicated: int = 0
@@ -82,6 +95,12 @@ class Shape:
     vision_heads: int = 0
     draft: int = 0
     draft_layers: int = 0
+
+    @property
+    def tables(self) -> tuple[Linear, Linear]:
+        """The head and the embedding. vLLM pads the vocabulary."""
+        rows = ceil(self.vocabulary / 64) * 64
+        return Linear(HEAD, rows, self.hidden), Linear(EMBEDDING, rows, self.hidden)
 
     def kv_of(self, kind: CacheKind) -> Heads:
         return self.full_kv if kind == "full" else self.kv
@@ -99,5 +118,5 @@ def split_obstacle(shape: Shape, tp: int, vision: bool) -> str | None:
     elif mixer and mixer.keys.count:
         counts |= {f"{mixer.name} key heads": mixer.keys.count, f"{mixer.name} value heads": mixer.values.count}
     counts |= {f"inputs of {layer.name}": layer.k for layer in shape.linears if layer.splits_inputs}
-    counts["rows of the padded embedding"] = ceil(shape.vocabulary / 64) * 64
+    counts["rows of the padded embedding"] = shape.tables[0].n
     return next((f"{tp} does not divide the {count:,} {what}" for what, count in counts.items() if count % tp), None)

@@ -1,23 +1,23 @@
 """`quantize --gpu`: choosing what suits the hardware, and refusing what would not start on it."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from octavo.checkpoint.source import Source
 from octavo.deploy import advice, compatibility, fit, model_info
-from octavo.deploy.model_info import Layers
-from octavo.deploy.read_shape import read_shape
+from octavo.deploy.model_info import ORIGINAL, Layers, ModelInfo
 from octavo.deploy.shape import Linear
 from octavo.deploy.target import Target, resolve
 from octavo.deploy.vllm.capacity import Options
 from octavo.errors import VerdictError
+from octavo.families.known import EMBEDDING_IN_VLLM, HEAD_IN_VLLM
 from octavo.families.layer_names import ROW_PARALLEL, fused_group, fused_name, is_routed
 from octavo.formats.catalogue import FORMATS
 from octavo.formats.layout import Layout
 from octavo.models.model import Model, linear_shape
 from octavo.recipe import Recipe, scheme_of
-from octavo.scheme import Scheme
+from octavo.scheme import FP8_BLOCK, W8A16, Scheme
 
 
 def target_of(recipe: Recipe) -> Target:
@@ -29,14 +29,37 @@ def choose(recipe: Recipe, source: Source) -> tuple[Recipe, list[str]]:
     """Fill in the scheme, format and dtype that the recipe leaves open."""
     if not recipe.gpu:
         return recipe, []
-    shape, hardware = read_shape(source), target_of(recipe).hardware
+    model, hardware = model_info.from_config(source, ORIGINAL), target_of(recipe).hardware
     recommended = {
-        "scheme": advice.scheme(hardware, shape),
+        "scheme": _advised_scheme(recipe, model),
         "format": advice.format(hardware),
-        "dtype": advice.dtype(hardware, shape),
+        "dtype": advice.dtype(hardware, model.shape),
     }
     chosen = {key: value for key, value in recommended.items() if value and key not in recipe.model_fields_set}
     return recipe.model_copy(update=chosen), [f"Chosen for {hardware.name}: {_flags(**chosen)}."] if chosen else []
+
+
+def _advised_scheme(recipe: Recipe, model: ModelInfo) -> str:
+    # Blocks have no static scales, and the config does not give the widths of a vision tower's layers.
+    blocks = FORMATS[recipe.format].holds(FP8_BLOCK) and not recipe.static and "vision" not in recipe.include
+    return advice.scheme(target_of(recipe), replace(model, dtype=recipe.dtype or model.dtype), blocks)
+
+
+def keeping_format(recipe: Recipe, source: Source, scheme: Scheme) -> str | None:
+    """A format in which a quantized source runs well on the hardware as it is, if there is one. Its own comes first."""
+    target, model = target_of(recipe), model_info.from_config(source, ORIGINAL)
+    # Only the format fp8 keeps one scale for a whole layer, without which vLLM refuses static experts.
+    needs_fp8 = scheme.per_tensor and scheme.static and any(layer.routed for layer in model.shape.linears)
+    names = ["fp8"] if needs_fp8 else [model.format, advice.format(target.hardware)]
+    for format in map(FORMATS.__getitem__, [recipe.format] if "format" in recipe.model_fields_set else names):
+        holds = format.holds(scheme) and (format.holds_kv_scales or recipe.kv_cache == "none")
+        if holds and _is_for_vllm(format.name) and advice.runs_well(target, model, scheme, format.name):
+            return format.name
+    return None
+
+
+def _is_for_vllm(format: str) -> bool:
+    return any(loader.startswith("vllm") for loader in FORMATS[format].loaders)
 
 
 def require_start(source: Source, recipe: Recipe, layout: Layout | None = None) -> list[str]:
@@ -44,22 +67,26 @@ def require_start(source: Source, recipe: Recipe, layout: Layout | None = None) 
     if not recipe.gpu:
         return []
     target, cache = target_of(recipe), recipe.kv_cache != "none"
-    if not any(loader.startswith("vllm") for loader in FORMATS[recipe.format].loaders):
+    if not _is_for_vllm(recipe.format):
         raise VerdictError(f"--gpu is about vLLM, which is not what loads {recipe.format}. Drop --gpu or --format.")
-    original = model_info.from_config(source, "ORIGINAL")
+    original = model_info.from_config(source, ORIGINAL)
     planned = model_info.planned(original, "CHECKPOINT", scheme_of(recipe), recipe.format, recipe.dtype)
     planned = replace(planned, cache_scales=cache)
     if layout:
         schemes = {layer.module: layer.scheme for layer in layout.layers.values()}
+        if recipe.format != "fp8":  # The others repeat a layer's one scale for each channel.
+            schemes = {name: replace(scheme, per_tensor=False) for name, scheme in schemes.items()}
         planned = replace(planned, layers=engine_layers(layout.model, schemes))
+        tables = [table.scheme if table else None for table in (layout.head, layout.embedding)]
+    else:
+        tables = _expected_tables(recipe, planned)
+    planned = replace(planned, layers=planned.layers + table_layers(planned, tables))
     findings = compatibility.judge(planned, target, cache).findings
     findings += fit.findings(fit.fit(planned, target, Options(cache), None, None), planned, target)
 
     # A finding's command is for a checkpoint that exists, so it is left out. Here the remedy is another flag.
     if errors := [f"{finding.message} {finding.remedy}" for finding in findings if finding.level == "error"]:
-        recommended = _flags(
-            scheme=advice.scheme(target.hardware, planned.shape), format=advice.format(target.hardware)
-        )
+        recommended = _flags(scheme=_advised_scheme(recipe, original), format=advice.format(target.hardware))
         if recommended != _flags(scheme=recipe.scheme, format=recipe.format):
             errors.append(f"What suits it is {recommended}.")
         raise VerdictError(
@@ -67,6 +94,19 @@ def require_start(source: Source, recipe: Recipe, layout: Layout | None = None) 
             f"--vllm, and give {_flags(scheme=recipe.scheme, format=recipe.format, dtype=recipe.dtype)}."
         )
     return [f"{finding.message} {finding.remedy}" for finding in findings if finding.level != "note"]
+
+
+def _expected_tables(recipe: Recipe, model: ModelInfo) -> list[Scheme | None]:
+    """The head and the embedding, as far as the config shows that --include will quantize them."""
+    known = {"head": HEAD_IN_VLLM, "embeddings": EMBEDDING_IN_VLLM}
+    holds = recipe.format == "compressed-tensors" and model.kind == "generator" and not model.shape.hidden % 64
+    included = (table in recipe.include and model.shape.model_type in types for table, types in known.items())
+    return [replace(W8A16, group_size=64) if holds and wanted else None for wanted in included]
+
+
+def table_layers(model: ModelInfo, schemes: Iterable[Scheme | None]) -> Layers:
+    """`schemes` are those of the head and of the embedding."""
+    return Counter((table, scheme) for table, scheme in zip(model.shape.tables, schemes, strict=True) if scheme)
 
 
 def engine_layers(model: Model, schemes: Mapping[str, Scheme | None]) -> Layers:

@@ -6,8 +6,6 @@ from octavo import registry
 from octavo.checkpoint import declared_schemes, quant_config
 from octavo.checkpoint.source import Source
 from octavo.checkpoint.views import Quantized
-from octavo.deploy import advice
-from octavo.deploy.read_shape import read_shape
 from octavo.errors import OctavoError, abbreviate
 from octavo.families.layer_names import is_routed
 from octavo.formats import catalogue
@@ -30,10 +28,8 @@ def inherit(recipe: Recipe, source: Source) -> Recipe:
     asked, scheme = recipe.model_fields_set, declared(source)
     if not scheme or "scheme" in asked:
         return recipe
-    if (
-        recipe.gpu
-        and SCHEMES[advice.scheme(gpu_target.target_of(recipe).hardware, read_shape(source))].base != scheme.base
-    ):
+    gpu_format = gpu_target.keeping_format(recipe, source, scheme) if recipe.gpu else None
+    if recipe.gpu and not gpu_format:
         return recipe
     if scheme.name not in SCHEMES:
         raise _needs_scheme(source, scheme)
@@ -41,7 +37,9 @@ def inherit(recipe: Recipe, source: Source) -> Recipe:
     inherited: dict[str, object] = {"scheme": scheme.name, "static": scheme.static}
     if scheme.group_size != SCHEMES[scheme.name].group_size:
         inherited["group_size"] = scheme.group_size
-    if format and format.holds(scheme) and (format.holds_kv_scales or not cache) and not recipe.gpu:
+    if gpu_format:
+        inherited["format"] = gpu_format
+    elif format and format.holds(scheme) and (format.holds_kv_scales or not cache):
         inherited["format"] = format.name
     result = Recipe(**inherited | recipe.model_dump(include=asked))
     adds_something = cache or recipe.include or recipe.gpu or result.static != scheme.static

@@ -7,11 +7,12 @@ from bisect import bisect_right
 from dataclasses import dataclass
 from math import ceil
 
+from octavo.deploy.declared_layers import Foreign, Storage
 from octavo.deploy.hardware import GIB
 from octavo.deploy.model_info import ModelInfo
 from octavo.deploy.shape import CacheKind, Linear, Recurrent, Shape
 from octavo.deploy.target import Target
-from octavo.scheme import W8A16, Scheme
+from octavo.scheme import W8A16
 
 # Estimates for one device of the driver, libraries and graphs, and of a vision tower working on its largest image.
 RUNTIME, VISION = GIB // 2, GIB
@@ -141,22 +142,30 @@ def batch(target: Target) -> tuple[int, int]:
 def weights(model: ModelInfo, options: Options, tp: int = 1) -> int:
     """Bytes on one device."""
     shape, sizes = model.shape, model.sizes
-    layers = [(layer, _bytes(layer, scheme) * count) for (layer, scheme), count in model.layers.items()]
+    stored = [*model.layers.items(), *model.foreign.items()]
+    layers = [(layer, _bytes(layer, storage) * count) for (layer, storage), count in stored]
     if sizes:
         language, vision, draft = sizes["language"] - 2 * shape.replicated, sizes["vision"], sizes["draft"]
     else:
         language = sum(size for _, size in layers) + 2 * shape.divided
-        vision, draft = 2 * shape.vision, 2 * shape.draft
+        if tables := sum(layer.is_table for layer, _ in layers):
+            # They replace float ones. vLLM cannot share a quantized table, so a tied pair becomes two.
+            language -= 2 * shape.vocabulary * shape.hidden * (tables - shape.tied)
+        saved = sum(count * (_bytes(one, None) - _bytes(one, model.draft)) for one, count in shape.draft_block.items())
+        vision, draft = 2 * shape.vision, 2 * shape.draft - shape.draft_layers * saved
     copied = sum(size for layer, size in layers if layer.replicated)
     split = language - copied + (vision if options.vision else 0) + (draft if options.mtp else 0)
     return split // tp + copied + 2 * shape.replicated
 
 
-def _bytes(layer: Linear, scheme: Scheme | None) -> int:
-    if scheme is None:
+def _bytes(layer: Linear, storage: Storage) -> int:
+    if storage is None:
         return 2 * layer.n * layer.k
-    scales = layer.n * scheme.groups(layer.k) // (scheme.block_rows or 1)
-    return layer.n * layer.k + scales * (2 if scheme.base == W8A16 else 4)
+    groups = ceil(layer.k / (storage.group_size or layer.k))
+    if isinstance(storage, Foreign):
+        return ceil(layer.n * (layer.k * storage.bits + groups * storage.group_bits) / 8)
+    scales = 1 if storage.per_tensor else ceil(layer.n / (storage.block_rows or 1)) * groups
+    return layer.n * layer.k + scales * (1 if storage.microscaled else 2 if storage.base == W8A16 else 4)
 
 
 def available(model: ModelInfo, target: Target, options: Options) -> int:

@@ -8,6 +8,7 @@ from itertools import pairwise, zip_longest
 
 from octavo.checkpoint.kinds import named_architecture
 from octavo.checkpoint.source import Source
+from octavo.deploy.compatibility import required_flags
 from octavo.deploy.model_info import ModelInfo
 from octavo.deploy.shape import Shape
 from octavo.deploy.target import Target
@@ -22,6 +23,7 @@ Flags = dict[str, str | None]
 # template is at hand, these words in it decide.
 _MARKS = {"<function=": "qwen3_coder", "<tool_call>": "hermes", "[TOOL_CALLS]": "mistral", "ipython": "llama3_json"}
 _SHORT = {"-tp": "--tensor-parallel-size", "-q": "--quantization", "-sc": "--speculative-config"}
+_SHORT["-ep"] = "--enable-expert-parallel"
 _MAX_TEMPLATE = 1 << 20  # characters
 
 
@@ -49,8 +51,9 @@ def flags(source: Source, model: ModelInfo, target: Target, options: Options, li
         "--kv-cache-memory-bytes": limits.cache_bytes,
     }
     planned |= {flag: str(value) for flag, value in numbers.items() if value}
-    # A checkpoint with KV scales makes FP8 the default.
-    if options.fp8_cache != model.cache_scales:
+    planned |= dict.fromkeys(required_flags(model, target))
+    # vLLM misses some of ModelOpt's ways to declare an FP8 cache, so for those the flag is always given.
+    if options.fp8_cache != implies_fp8_cache(model, target) or (model.cache_scales and model.format == "modelopt"):
         dtype = "float16" if model.dtype == "float16" or "--dtype" in planned else "bfloat16"
         planned["--kv-cache-dtype"] = "fp8" if options.fp8_cache else dtype
     wanted, default = capacity.prefix_caching(shape, target, options), not shape.recurrent or target.since("0.28.0")
@@ -62,6 +65,15 @@ def flags(source: Source, model: ModelInfo, target: Target, options: Options, li
     if options.mtp:
         planned["--speculative-config"] = _json({"method": "mtp", "num_speculative_tokens": options.mtp})
     return planned | (_parsers(source, model) if model.kind == "generator" else _pooling(source, model))
+
+
+def implies_fp8_cache(model: ModelInfo, target: Target) -> bool:
+    """Whether vLLM makes its cache FP8 unasked (`attention/attention.py` and `utils/torch_utils.py`).
+
+    Under `quant_method: fp8` it loads the scales, but never does.
+    """
+    first = {"compressed-tensors": "0.16.0", "modelopt": "0.14.0"}.get(model.format)
+    return bool(model.cache_scales and first and target.since(first))
 
 
 def arguments(model: list[str], flags: Flags) -> list[str]:

@@ -1,10 +1,36 @@
 """Known failures in vLLM, and their remedies. Every rule that matches is reported."""
 
-from octavo.deploy.rules import A310P, ASCEND, AUTOGPTQ, CPU, CT, CUDA, NPUS, PACKED, TORCHAO, Case, Fault
+from octavo.deploy.rules import (
+    A310P,
+    ASCEND,
+    AUTOGPTQ,
+    BUILT_IN,
+    CPU,
+    CT,
+    CUDA,
+    FP8_FORMAT,
+    NPUS,
+    OTHER_ENGINES,
+    PACKED,
+    TORCHAO,
+    WITH_FP8,
+    Case,
+    Fault,
+)
 from octavo.deploy.target import TESTED
-from octavo.deploy.vllm.kernel_rules import exllama, has_amx, machete, marlin, marlin_experts, saturates, uses_plugin
+from octavo.deploy.vllm.fp8_faults import FP8_FAULTS, PLUGIN
+from octavo.deploy.vllm.kernel_rules import (
+    exllama,
+    has_amx,
+    has_fp8_cache,
+    machete,
+    marlin,
+    marlin_experts,
+    saturates,
+    uses_plugin,
+)
 from octavo.families.family import VllmGap
-from octavo.families.known import FAMILIES, NO_CACHE_SCALES_IN_VLLM, STACKED_IN_VLLM
+from octavo.families.known import EMBEDDING_IN_VLLM, FAMILIES, HEAD_IN_VLLM, NO_CACHE_SCALES_IN_VLLM, STACKED_IN_VLLM
 from octavo.scheme import FP8, FP8A16, W8A8, W8A16
 
 CPU_HEADS = 32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512
@@ -13,15 +39,15 @@ _Q = "model_executor/layers/quantization"
 _EXPERTS = f"{_Q}/compressed_tensors/compressed_tensors_moe"
 _REPORT_310P = "adeepv/Qwen3.6-27B-W8A16-Ascend310P"
 _AGAIN = "octavo quantize {original} -o {new} --gpu {gpu}"
+_FROM_SOURCE = "octavo quantize {source} -o {new} --gpu {gpu}"
 _TO = "octavo convert {checkpoint} -o {new} --format "
 _TO_CT = _TO + "compressed-tensors"
-_PLUGIN = "Install Octavo into vLLM's environment, and leave its plugin on."
 
 
 def _splits_group(case: Case) -> bool:
     # GPTQ's experts fall back to a kernel that makes the groups smaller.
-    exempt = case.layer.routed and case.model.format not in CT and case.target.hardware.platform == "cuda"
-    return case.target.tp > 1 and case.k % (case.group or 1) != 0 and not exempt
+    exempt = case.layer.routed and case.model.format in AUTOGPTQ and case.target.hardware.platform == "cuda"
+    return case.target.tp > 1 and case.k % (case.group or 1) != 0 and not (exempt or case.in_blocks)
 
 
 def _unread_experts(case: Case) -> bool:
@@ -37,6 +63,28 @@ def _missing_architecture(gap: VllmGap) -> Fault:
         when=lambda c: gap in c.model.shape.family.vllm_gaps and c.model.shape.wrapped == gap.wrapped,
         message=f"vLLM {{version}} does not have {gap.models}.", remedy=f"Use vLLM {gap.first_with} or later.",
     )  # fmt: skip
+
+
+def _other_engine(format: str) -> Fault:
+    return Fault(
+        id=f"{format}-format", formats=(format,), embedding=None, source=f"{_Q}/__init__.py",
+        message=f"vLLM does not load this format, which is for {OTHER_ENGINES[format]}.",
+        remedy="Use it there, or make a checkpoint for vLLM.", command=_FROM_SOURCE,
+    )  # fmt: skip
+
+
+def _late_table(table: str, formats: tuple[str, ...], last: str, fixed: str) -> Fault:
+    """`table` is its name in --include."""
+    return Fault(
+        id=f"quantized-{table}", formats=formats, embedding=table == "embeddings", when=lambda c: c.layer.is_table,
+        last=last, source=f"{_Q}, get_quant_method", message="vLLM {version} builds {case.layer.name} only in float.",
+        remedy=f"Use vLLM {fixed} or later, or quantize without --include {table}.", command=_AGAIN,
+    )  # fmt: skip
+
+
+def _unlisted_table(case: Case) -> bool:
+    known = EMBEDDING_IN_VLLM if case.layer.is_embedding else HEAD_IN_VLLM
+    return case.layer.is_table and case.model.shape.model_type not in known
 
 
 def _grouped_experts(first: str, last: str, fixed: str) -> Fault:
@@ -65,11 +113,12 @@ FAULTS = (
           remedy="As compressed-tensors it runs weight-only.", command=_TO_CT),
     Fault(id="ascend-format", platforms=CUDA + CPU, formats=ASCEND, source=f"{_Q}/__init__.py",
           message="Only vllm-ascend reads ascendV1.", remedy="Convert it.", command=_TO_CT),
-    Fault(id="gguf-format", formats=("gguf",), first="0.24.0", source=f"{_Q}/__init__.py",
+    Fault(id="gguf-format", formats=("gguf",), embedding=None, first="0.24.0", source=f"{_Q}/__init__.py",
           message="vLLM {version} does not read GGUF by itself.", remedy="Run it in llama.cpp, or convert it.",
           command=_TO_CT),
-    Fault(id="no-scheme", platforms=CUDA + CPU, formats=CT, schemes=(W8A8, FP8, FP8A16),
-          when=lambda c: c.asymmetric or (c.group and not c.in_blocks),
+    *(_other_engine(format) for format in OTHER_ENGINES if format != "gguf"),
+    Fault(id="no-scheme", platforms=CUDA + CPU, formats=CT + FP8_FORMAT, schemes=(W8A8, FP8, FP8A16),
+          when=lambda c: c.asymmetric or (c.group and (c.static or not (c.in_blocks or c.microscaled))),
           source=f"{_Q}/compressed_tensors/compressed_tensors.py", message="vLLM has no kernel for {case.scheme}.",
           remedy="Quantize the original again, symmetric and per channel.", command=_AGAIN),
     Fault(id="reordered-groups", platforms=CUDA + CPU, formats=("gptq",), first="0.30.0",
@@ -77,7 +126,7 @@ FAULTS = (
           message="vLLM {version} refuses desc_act with groups.",
           remedy="Use a release before 0.30.0, or quantize again: Octavo's GPTQ needs no index.",
           command=_AGAIN + " --scheme w8a16 --method gptq"),
-    Fault(id="group-split", platforms=CUDA + CPU, formats=PACKED, when=_splits_group,
+    Fault(id="group-split", platforms=CUDA + CPU, formats=BUILT_IN, when=_splits_group,
           source=f"{_Q}/compressed_tensors/schemes/compressed_tensors_wNa16.py",
           message="At --tp {case.target.tp}, each device gets {case.k} inputs of {case.layer.name}, which "
                   "groups of {case.group} do not divide.",
@@ -87,14 +136,30 @@ FAULTS = (
           message="vLLM runs int8 experts only with per-token scales.",
           remedy="Quantize the original again.", command=_AGAIN),
 
+    *FP8_FAULTS,
+
+    # The head and the embedding
+    _late_table("head", CT, "0.19.1", "0.20.0"),
+    _late_table("head", ("modelopt",), "0.22.1", "0.23.0"),
+    _late_table("embeddings", CT, "0.22.1", "0.23.0"),
+    Fault(id="quantized-table", formats=TORCHAO, embedding=None, when=lambda c: c.layer.is_table,
+          source=f"{_Q}/torchao.py", message="In this format, vLLM builds the head and the embedding only in float.",
+          remedy="Use compressed-tensors, or leave them out of --include.", command=_AGAIN),
+    Fault(id="quantized-table", formats=CT, embedding=True, when=lambda c: c.base != W8A16, first="0.23.0",
+          source=f"{_Q}/compressed_tensors/compressed_tensors.py", message="vLLM takes an embedding only in w8a16.",
+          remedy="Quantize the original again.", command=_AGAIN + " --include embeddings"),
+    Fault(id="quantized-table", level="unknown", formats=BUILT_IN, embedding=None, when=_unlisted_table,
+          source="model_executor/models", remedy="Try it.",
+          message="vLLM is not known to load a quantized {case.layer.name} in this architecture."),
+
     # Architectures
     *map(_missing_architecture, dict.fromkeys(gap for family in FAMILIES.values() for gap in family.vllm_gaps)),
     Fault(id="older-release", level="unknown", source="model_executor/models/registry.py",
           when=lambda c: not c.model.shape.family.vllm_history and not c.target.since(TESTED),
           message=f"vLLM {TESTED} has {{case.model.shape.family.name}}, but whether {{version}} does is unknown.",
           remedy="Look it up in that release's list of supported models."),
-    Fault(id="unread-experts", formats=PACKED, routed=True, first=TESTED, source="model_executor/models/gpt_oss.py",
-          when=_unread_experts,
+    Fault(id="unread-experts", formats=PACKED + FP8_FORMAT, routed=True, first=TESTED,
+          when=_unread_experts, source="model_executor/models/gpt_oss.py",
           message="vLLM cannot read this architecture's experts in {case.scheme} and {case.model.format}.",
           remedy="Leave the experts in float. Those of gpt-oss also load in w8a8 and w8a16, as compressed-tensors.",
           command=_AGAIN + " --ignore experts"),
@@ -116,15 +181,12 @@ FAULTS = (
     Fault(id="int8-blackwell", platforms=CUDA, formats=CT, schemes=(W8A8,), routed=False, when=lambda c: c.sm >= 100,
           source="csrc, scaled_mm_c3x_sm100.cu and _sm120.cu",
           message="vLLM picks CUTLASS for int8 activations, which has no such kernel on Blackwell, and fails in the "
-                  "first forward pass.", remedy="Use FP8 on this card.", command=_AGAIN + " --scheme fp8"),
-    Fault(id="fp8-weight-only", level="warning", platforms=CUDA, formats=CT, schemes=(FP8,),
-          when=lambda c: 75 <= c.sm < 89, source=f"{_Q}/compressed_tensors/compressed_tensors.py",
-          message="This card has no FP8 arithmetic, so the model is smaller but its matmuls stay 16-bit.",
-          remedy="For speed, use int8.", command=_AGAIN + " --scheme w8a8"),
-    Fault(id="too-old-card", platforms=CUDA, formats=CT, schemes=(W8A8, W8A16, FP8, FP8A16), when=lambda c: c.sm < 75,
-          source=f"{_Q}/compressed_tensors/schemes", message="vLLM's 8-bit kernels need compute capability 7.5.",
+                  "first forward pass.", remedy="Use FP8 on this card.", command=_FROM_SOURCE + " --scheme fp8"),
+    Fault(id="too-old-card", platforms=CUDA, formats=WITH_FP8, schemes=(W8A8, W8A16, FP8, FP8A16),
+          when=lambda c: c.sm < 75, source=f"{_Q}, get_min_capability",
+          message="vLLM's 8-bit kernels need compute capability 7.5.",
           remedy="Serve the original in float16, or use GGUF in llama.cpp.",
-          command="octavo quantize {original} -o {new} --format gguf"),
+          command="octavo quantize {source} -o {new} --format gguf"),
     Fault(id="no-weight-only-kernel", platforms=CUDA, formats=CT, schemes=(W8A16,), routed=False, last="0.22.1",
           when=lambda c: c.sm >= 75 and not (machete(c) or marlin(c) or exllama(c)),
           source="model_executor/kernels/linear/mixed_precision",
@@ -154,25 +216,26 @@ FAULTS = (
           message="Whether this device has an FP8 cache is unknown.", remedy="If it fails, use --kv-cache none."),
 
     # CPU
-    Fault(id="cpu-weight-only", platforms=CPU, formats=PACKED, schemes=(W8A16,), routed=False, evidence="ran",
-          when=lambda c: not uses_plugin(c), source="model_executor/kernels/linear/mixed_precision/cpu.py",
-          message="vLLM's CPU backend has no kernel for {case.scheme}.", remedy=_PLUGIN),
-    Fault(id="cpu-experts", platforms=CPU, formats=PACKED, schemes=(W8A8, W8A16, FP8), routed=True, evidence="ran",
+    Fault(id="cpu-weight-only", platforms=CPU, formats=PACKED, schemes=(W8A16,), routed=False, embedding=None,
+          when=lambda c: not uses_plugin(c), evidence="ran",
+          source="model_executor/kernels/linear/mixed_precision/cpu.py",
+          message="vLLM's CPU backend has no kernel for {case.scheme}.", remedy=PLUGIN),
+    Fault(id="cpu-experts", platforms=CPU, formats=BUILT_IN, schemes=(W8A8, W8A16, FP8), routed=True, evidence="ran",
           when=lambda c: not uses_plugin(c) and "avx2" in c.target.hardware.features
-          and not (has_amx(c) and (c.in_blocks or c.base == W8A8)),
+          and not (has_amx(c) and (c.in_usual_blocks or c.base == W8A8)),
           source="model_executor/layers/fused_moe/experts/cpu_moe.py",
-          message="vLLM's CPU backend has no kernel for {case.scheme} experts.", remedy=_PLUGIN),
+          message="vLLM's CPU backend has no kernel for {case.scheme} experts.", remedy=PLUGIN),
     Fault(id="cpu-static-fp8", platforms=CPU, formats=CT, schemes=(FP8,), routed=False, evidence="ran",
-          when=lambda c: c.static and not uses_plugin(c),
+          when=lambda c: c.static and not (c.per_tensor or uses_plugin(c)),
           source="model_executor/kernels/linear/scaled_mm/pytorch.py",
-          message="vLLM's CPU backend fails on static FP8 with per-channel weight scales.", remedy=_PLUGIN),
+          message="vLLM's CPU backend fails on static FP8 with per-channel weight scales.", remedy=PLUGIN),
     Fault(id="cpu-saturation", level="warning", platforms=CPU, formats=CT, schemes=(W8A8,), routed=False,
           when=lambda c: saturates(c) and not uses_plugin(c), evidence="ran",
           source="model_executor/kernels/linear/scaled_mm/cpu.py",
           message="This CPU has no VNNI, so vLLM's own int8 matmul overflows, and answers are worse than verified.",
-          remedy=_PLUGIN),
-    Fault(id="cpu-plugin", level="note", platforms=CPU, formats=PACKED, when=uses_plugin, evidence="ran",
-          source="Octavo's plugin", message="This counts on Octavo's kernels.", remedy=_PLUGIN),
+          remedy=PLUGIN),
+    Fault(id="cpu-plugin", level="note", platforms=CPU, when=uses_plugin, evidence="ran",
+          source="Octavo's plugin", message="This counts on Octavo's kernels.", remedy=PLUGIN),
     Fault(id="cpu-heads", platforms=CPU, when=lambda c: c.model.shape.kv.width not in CPU_HEADS
           and not c.model.shape.latent, evidence="ran", source="v1/attention/backends/cpu_attn.py",
           message="vLLM's CPU attention does not take heads of width {case.model.shape.kv.width}.",
@@ -197,7 +260,7 @@ FAULTS = (
           and {net.keys.width, net.values.width} != {128},
           message="DeltaNet has run in vLLM's CPU backend only with heads of width 128.", remedy="Try it."),
     Fault(id="fp8-cache", platforms=CPU, source="v1/attention/backends/cpu_attn.py",
-          when=lambda c: c.fp8_cache and not {"avx512f", "amx_tile"} & c.target.hardware.features,
+          when=lambda c: c.fp8_cache and not has_fp8_cache(c.target),
           message="An FP8 cache needs AVX-512 or AMX, which this CPU lacks.", remedy="Use --kv-cache none."),
 
     # Ascend
@@ -206,8 +269,9 @@ FAULTS = (
           source="vllm_ascend/platform.py and _310p/quantization",
           message="vllm-ascend does not read {case.scheme} in {case.model.format} on this chip.",
           remedy="Use its own format.", command=_AGAIN),
-    Fault(id="ascend-fp8", platforms=NPUS, schemes=(FP8, FP8A16), source="vllm_ascend/quantization/methods",
-          message="This chip has no FP8.", remedy="Use int8.", command=_AGAIN),
+    Fault(id="ascend-fp8", platforms=NPUS, schemes=(FP8, FP8A16), embedding=None,
+          source="vllm_ascend/quantization", message="This chip has no FP8, so vllm-ascend cannot run the model.",
+          remedy="Take it to int8.", command=_FROM_SOURCE + " --scheme w8a8"),
     Fault(id="ascend-experts", platforms=NPUS, formats=ASCEND, schemes=(W8A8, W8A16), routed=True,
           when=lambda c: c.base == W8A16 or c.static, source="vllm_ascend/quantization/methods",
           message="vllm-ascend runs 8-bit experts only in dynamic w8a8.", remedy="Use that.", command=_AGAIN),

@@ -1,15 +1,35 @@
 """Which kernel vLLM gives a layer. The first that matches is chosen; where none does, the answer is unknown."""
 
 from octavo.checkpoint.quant_config import FLOAT
-from octavo.deploy.rules import A310P, A910B, ASCEND, CPU, CT, CUDA, NPUS, PACKED, TORCHAO, Case, Kernel
+from octavo.deploy.rules import (
+    A310P,
+    A910B,
+    ASCEND,
+    BUILT_IN,
+    CPU,
+    CT,
+    CUDA,
+    FP8_FORMAT,
+    MODELOPT,
+    NPUS,
+    OTHER_ENGINES,
+    PACKED,
+    TORCHAO,
+    WITH_FP8,
+    Case,
+    Kernel,
+)
+from octavo.deploy.target import Target
+from octavo.deploy.vllm.block_splits import is_refined
 from octavo.scheme import FP8, FP8A16, W8A8, W8A16
 
 # The formats that these rules were written for. In any other, even a float layer gets the verdict "unknown".
-KNOWN_FORMATS = FLOAT, *PACKED, *TORCHAO, *ASCEND, "gguf", "mobilint"
+KNOWN_FORMATS = FLOAT, *BUILT_IN, *TORCHAO, *ASCEND, *OTHER_ENGINES
 MARLIN_GROUPS = None, 32, 64, 128
 
 _MIXED = "model_executor/kernels/linear/mixed_precision"
 _SCALED = "model_executor/kernels/linear/scaled_mm"
+_MX = "model_executor/kernels/linear/mxfp8"
 _ORACLE = "model_executor/layers/fused_moe/oracle"
 
 
@@ -28,6 +48,23 @@ def marlin_experts(case: Case) -> bool:
     return has_marlin(case) and padded and hidden % 128 == 0 and case.group in MARLIN_GROUPS
 
 
+def marlin_fp8(case: Case) -> bool:
+    """Nothing shows that it takes other blocks than the usual ones, or MXFP8 beside float16."""
+    if case.microscaled:
+        return case.sm >= 80 and case.model.dtype != "float16" and reads_mxfp8(case)
+    return has_marlin(case) and (case.in_usual_blocks or not case.group)
+
+
+def reads_mxfp8(case: Case) -> bool:
+    """Under `quant_method: fp8`, vLLM takes its groups for blocks, except in some architectures."""
+    return case.microscaled and case.model.method != "fp8"
+
+
+def ada_is_weight_only(case: Case) -> bool:
+    """Ada has no CUTLASS kernel for blocks. From 0.29.0, Marlin no longer declines the card, and it precedes Triton."""
+    return case.sm == 89 and case.in_usual_blocks and not case.layer.routed and case.target.since("0.29.0")
+
+
 def humming_first(case: Case) -> bool:
     """Whether vLLM tries Humming before Marlin. It is not known if Humming refuses per-channel experts."""
     return case.sm == 90 and case.target.since("0.32.0")
@@ -43,18 +80,34 @@ def exllama(case: Case) -> bool:
 
 def uses_plugin(case: Case) -> bool:
     """Whether Octavo's plugin takes the layer. It leaves dense W8A8 to oneDNN where that has AMX, or is not on x86."""
-    features = case.target.hardware.features
-    if not (case.target.plugin and case.base in (W8A8, W8A16, FP8) and case.scheme and case.scheme.native):
+    features, model, scheme = case.target.hardware.features, case.model, case.scheme
+    if not (case.target.plugin and scheme) or case.asymmetric or scheme.asymmetric_activations or scheme.act_order:
+        return False
+    if case.base == FP8:
+        if model.format not in WITH_FP8 or model.method == "fbgemm_fp8" or (case.layer.routed and unread_scales(case)):
+            return False
+        return not case.group or case.in_blocks or reads_mxfp8(case)
+    if model.format not in PACKED or case.base not in (W8A8, W8A16) or (case.base == W8A8 and case.group):
         return False
     if case.layer.routed:
         return not case.static
     return case.base != W8A8 or ("avx2" in features and "amx_tile" not in features)
 
 
+def unread_scales(case: Case) -> bool:
+    """In compressed-tensors, FP8 experts must have one scale for weights and one for inputs, or neither."""
+    return case.model.format in CT and not case.group and case.static != case.per_tensor
+
+
 def saturates(case: Case) -> bool:
     """Without VNNI, oneDNN adds pairs of products in 16 bits. Random int8 values came out 19% off, 7-bit ones exact."""
     features = case.target.hardware.features
     return "avx2" in features and not {"avx512_vnni", "avx_vnni"} & features
+
+
+def has_fp8_cache(target: Target) -> bool:
+    """Whether the device is known to have one."""
+    return target.hardware.sm >= 80 or bool({"avx512f", "amx_tile"} & target.hardware.features)
 
 
 def has_amx(case: Case) -> bool:
@@ -71,17 +124,23 @@ KERNELS = (
     # NVIDIA, dense layers
     Kernel(name="CUTLASS int8", speed="faster", platforms=CUDA, formats=CT, schemes=(W8A8,), routed=False,
            when=lambda c: 75 <= c.sm < 100 and not (c.k % 16 or c.n % 16), source=f"{_SCALED}/cutlass.py"),
-    Kernel(name="CUTLASS FP8", speed="faster", platforms=CUDA, formats=CT, schemes=(FP8,), routed=False,
-           when=lambda c: c.sm >= 89 and not (c.k % 16 or c.n % 16 or c.in_blocks), source=f"{_SCALED}/cutlass.py"),
-    Kernel(name="block FP8", speed="faster", platforms=CUDA, formats=CT, schemes=(FP8,),
-           when=lambda c: c.sm >= 89 and c.in_blocks and c.group == 128, source=_SCALED),
-    Kernel(name="Triton", speed="unknown", platforms=CUDA, formats=CT, schemes=(W8A8, FP8), routed=False,
+    Kernel(name="CUTLASS FP8", speed="faster", platforms=CUDA, formats=WITH_FP8, schemes=(FP8,), routed=False,
+           when=lambda c: c.sm >= 89 and not (c.k % 16 or c.n % 16 or c.group), source=f"{_SCALED}/cutlass.py"),
+    Kernel(name="DeepGEMM or CUTLASS block FP8", speed="faster", platforms=CUDA, formats=WITH_FP8, schemes=(FP8,),
+           routed=False, when=lambda c: c.sm >= 90 and c.in_usual_blocks, source=f"{_SCALED}/deep_gemm.py"),
+    Kernel(name="Triton block FP8", speed="unknown", platforms=CUDA, formats=WITH_FP8, schemes=(FP8,), routed=False,
+           when=lambda c: c.sm >= 89 and c.in_blocks, last="0.28.0", source=f"{_SCALED}/triton.py"),
+    Kernel(name="FlashInfer MXFP8", speed="faster", platforms=CUDA, formats=WITH_FP8, routed=False,
+           when=lambda c: c.sm >= 100 and reads_mxfp8(c) and min(c.n, c.k) >= 128, first="0.20.0",
+           source=f"{_MX}/flashinfer.py"),
+    Kernel(name="Marlin MXFP8, weight-only", speed="smaller", platforms=CUDA, formats=WITH_FP8, routed=False,
+           when=lambda c: c.microscaled and marlin_fp8(c), first="0.20.0", source=f"{_MX}/marlin.py"),
+    Kernel(name="Triton", speed="unknown", platforms=CUDA, formats=WITH_FP8, schemes=(W8A8, FP8), routed=False,
            when=lambda c: c.sm >= (89 if c.base == FP8 else 75) and not c.group, source="_custom_ops.py"),
     Kernel(name="Humming", speed="smaller", platforms=CUDA, formats=CT, schemes=(FP8A16,), routed=False,
            when=lambda c: c.sm == 90, first="0.32.0", source=f"{_SCALED}/humming.py"),
-    Kernel(name="Marlin FP8, weight-only", speed="smaller", platforms=CUDA, formats=CT, schemes=(FP8, FP8A16),
-           routed=False, when=lambda c: c.sm >= (75 if c.target.since("0.16.0") else 80),
-           source=f"{_SCALED}/marlin.py"),
+    Kernel(name="Marlin FP8, weight-only", speed="smaller", platforms=CUDA, formats=WITH_FP8, schemes=(FP8, FP8A16),
+           routed=False, when=lambda c: marlin_fp8(c) and not c.microscaled, source=f"{_SCALED}/marlin.py"),
     Kernel(name="Machete", speed="smaller", platforms=CUDA, formats=PACKED, schemes=(W8A16,), routed=False,
            when=machete, source=f"{_MIXED}/machete.py"),
     Kernel(name="Humming", speed="smaller", platforms=CUDA, formats=PACKED, schemes=(W8A16,), routed=False,
@@ -92,6 +151,8 @@ KERNELS = (
            when=lambda c: c.sm >= 75 and exllama(c), source=f"{_MIXED}/exllama.py"),
     Kernel(name="Humming", speed="smaller", platforms=CUDA, formats=CT, schemes=(W8A16,), routed=False,
            when=lambda c: c.sm >= 75, first="0.23.0", source=f"{_MIXED}/humming.py"),
+    Kernel(name="Triton lookup", speed="smaller", platforms=CUDA, formats=CT, schemes=(W8A16,), embedding=True,
+           first="0.23.0", source="model_executor/layers/quantization/compressed_tensors"),
     Kernel(name="torchao, weight-only", speed="smaller", platforms=CUDA, formats=TORCHAO, schemes=(W8A16,),
            routed=False, when=lambda c: c.sm >= 75, source="model_executor/layers/quantization/torchao.py"),
     Kernel(name="torchao FP8", speed="faster", platforms=CUDA, formats=TORCHAO, schemes=(FP8,), routed=False,
@@ -100,10 +161,20 @@ KERNELS = (
     # NVIDIA, experts
     Kernel(name="Triton int8 experts", speed="faster", platforms=CUDA, formats=CT, schemes=(W8A8,), routed=True,
            when=lambda c: c.sm >= 75, source=f"{_ORACLE}/int8.py"),
-    Kernel(name="CUTLASS or Triton FP8 experts", speed="faster", platforms=CUDA, formats=CT, schemes=(FP8,),
-           routed=True, when=lambda c: c.sm >= 89 and not c.static, source=f"{_ORACLE}/fp8.py"),
-    Kernel(name="Marlin FP8 experts, weight-only", speed="smaller", platforms=CUDA, formats=CT, schemes=(FP8,),
-           routed=True, when=lambda c: c.sm < 89 and has_marlin(c), first="0.16.0", source=f"{_ORACLE}/fp8.py"),
+    Kernel(name="CUTLASS or Triton FP8 experts", speed="faster", platforms=CUDA, formats=WITH_FP8, schemes=(FP8,),
+           routed=True, when=lambda c: c.sm >= 89 and not c.group, source=f"{_ORACLE}/fp8.py"),
+    Kernel(name="FlashInfer, DeepGEMM or Triton block FP8 experts", speed="faster", platforms=CUDA, formats=WITH_FP8,
+           schemes=(FP8,), routed=True, when=lambda c: c.sm >= 90 and c.in_usual_blocks and not is_refined(c),
+           source=f"{_ORACLE}/fp8.py"),
+    Kernel(name="Triton block FP8 experts", speed="faster", platforms=CUDA, formats=WITH_FP8, schemes=(FP8,),
+           routed=True, when=lambda c: c.sm >= 89 and c.in_usual_blocks, source=f"{_ORACLE}/fp8.py"),
+    Kernel(name="FlashInfer MXFP8 experts", speed="faster", platforms=CUDA, formats=WITH_FP8, routed=True,
+           when=lambda c: 100 <= c.sm < 110 and reads_mxfp8(c), first="0.18.0", source=f"{_ORACLE}/mxfp8.py"),
+    Kernel(name="Marlin MXFP8 experts, weight-only", speed="smaller", platforms=CUDA, formats=WITH_FP8, routed=True,
+           when=lambda c: c.microscaled and marlin_fp8(c), first="0.20.0", source=f"{_ORACLE}/mxfp8.py"),
+    Kernel(name="Marlin FP8 experts, weight-only", speed="smaller", platforms=CUDA, formats=WITH_FP8, schemes=(FP8,),
+           routed=True, source=f"{_ORACLE}/fp8.py", when=lambda c: c.sm < 89 and marlin_fp8(c) and not c.microscaled
+           and (c.target.since("0.16.0") or c.model.format in FP8_FORMAT)),
     Kernel(name="Humming or Marlin experts", speed="smaller", platforms=CUDA, formats=PACKED, schemes=(W8A16,),
            routed=True, when=lambda c: c.sm == 90 and c.group and marlin_experts(c) and not c.asymmetric,
            first="0.32.0", source=f"{_ORACLE}/int_wna16.py"),
@@ -115,7 +186,7 @@ KERNELS = (
            source=f"{_ORACLE}/int_wna16.py"),
 
     # CPU
-    Kernel(name="Octavo", speed="faster", platforms=CPU, formats=PACKED, when=uses_plugin, evidence="ran",
+    Kernel(name="Octavo", speed="faster", platforms=CPU, embedding=None, when=uses_plugin, evidence="ran",
            source="Octavo's plugin"),
     Kernel(name="oneDNN int8 with AMX", speed="faster", platforms=CPU, formats=CT, schemes=(W8A8,), when=has_amx,
            source=f"{_SCALED}/cpu.py"),
@@ -123,6 +194,12 @@ KERNELS = (
            when=saturates, evidence="ran", source=f"{_SCALED}/cpu.py"),
     Kernel(name="oneDNN int8", speed="unknown", platforms=CPU, formats=CT, schemes=(W8A8,), routed=False,
            evidence="ran", source=f"{_SCALED}/cpu.py"),
+    Kernel(name="AMX block FP8, weight-only", speed="smaller", platforms=CPU, formats=WITH_FP8, schemes=(FP8,),
+           when=lambda c: has_amx(c) and c.in_usual_blocks, source=f"{_SCALED}/cpu.py"),
+    Kernel(name="AMX FP8, weight-only", speed="smaller", platforms=CPU, formats=FP8_FORMAT + MODELOPT, schemes=(FP8,),
+           routed=False, when=lambda c: has_amx(c) and c.per_tensor and not c.n % 32, source=f"{_SCALED}/cpu.py"),
+    Kernel(name="torch FP8", speed="slower", platforms=CPU, formats=FP8_FORMAT + MODELOPT, schemes=(FP8,), routed=False,
+           when=lambda c: not c.group and c.model.method != "fbgemm_fp8", source=f"{_SCALED}/pytorch.py"),
     Kernel(name="torch FP8", speed="slower", platforms=CPU, formats=CT, schemes=(FP8,), routed=False,
            when=lambda c: not c.group, evidence="ran", source=f"{_SCALED}/pytorch.py"),
     Kernel(name="torchao", speed="slower", platforms=CPU, formats=TORCHAO, schemes=(W8A8,), routed=False,
