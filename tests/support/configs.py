@@ -24,6 +24,27 @@ GRANITE_8B = QWEN3_8B | {
     "max_position_embeddings": 131072,
     "tie_word_embeddings": True,
 }
+QWEN3_235B = QWEN3_8B | {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "moe_intermediate_size": 1536,
+    "num_experts": 128,
+    "num_hidden_layers": 94,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 4,
+}
+GPT_OSS_120B = {
+    "model_type": "gpt_oss",
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_hidden_layers": 36,
+    "num_local_experts": 128,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "vocab_size": 201088,
+    "max_position_embeddings": 131072,
+}
 DEEPSEEK_V3 = {
     "model_type": "deepseek_v3",
     "torch_dtype": "bfloat16",

@@ -53,9 +53,10 @@ def _print_plan(result: dict[str, Any]) -> None:
     rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
     title = f"{result['model']} on {result['tp']} x {result['hardware']} with vLLM {result['vllm']}\n"
     printing.print_rows(title, rows, align_right=True)
-    print(f"\n  {_tp_sizes(result)}")
-    chosen = "the original" if result["scheme"] == "original" else f"{result['scheme']} in {result['format']}"
-    print(f"\n* The commands are for {chosen}. The scheme that suits this hardware is {result['suggested_scheme']}.")
+    print(f"\n{_tp_sizes(result)}\nThe scheme that suits this hardware is {result['suggested_scheme']}.")
+    scheme = result["scheme"]
+    chosen = "the original" if scheme == "original" else f"{scheme}, in the format {result['format']}"
+    print(f"* The commands are for {chosen}.")
     if result["estimated"] and result["kv_tokens"] is not None:
         print("~ This rests on an estimate of vLLM's overheads. --kv-memory takes the real size from vLLM's log.")
     printing.print_paragraph(printing.finding_lines(result["findings"]))
@@ -64,14 +65,14 @@ def _print_plan(result: dict[str, Any]) -> None:
 
 
 def _tp_sizes(result: dict[str, Any]) -> str:
-    """Those of the chosen scheme, and of the ones that differ from it."""
+    """Those of most schemes, and then the exceptions."""
     by_sizes: dict[str, list[str]] = {}
-    for scheme in result["scheme"], *result["schemes"]:
-        sizes = ",".join(map(str, result["schemes"][scheme]["tensor_parallel_sizes"])) or "none"
+    for scheme, column in result["schemes"].items():
+        sizes = ",".join(map(str, column["tensor_parallel_sizes"])) or "none"
         by_sizes.setdefault(sizes, []).append(scheme)
-    own, *others = by_sizes
-    differing = "".join(f"; {sizes} for {', '.join(by_sizes[sizes])}" for sizes in others)
-    return f"Tensor parallel sizes: {own}{differing}."
+    usual, *others = sorted(by_sizes, key=lambda sizes: -len(by_sizes[sizes]))
+    differing = "".join(f"; for {' and '.join(by_sizes[sizes])}, {sizes}" for sizes in others)
+    return f"Tensor parallel sizes: {usual}{differing}."
 
 
 def _column(scheme: str, result: dict[str, Any]) -> dict[str, str]:

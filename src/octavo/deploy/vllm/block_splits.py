@@ -31,14 +31,19 @@ def _cuts(case: Case, tp: int) -> bool:
     layer, scheme = case.layer, case.scheme
     if not (scheme and scheme.block_rows and scheme.group_size):
         return False
+    # Inputs that are not divided may end in a short block as far as vLLM's checks go, but not in its GPU kernels.
+    if case.sm and layer.k % scheme.group_size:
+        return True
     if layer.routed:
-        return bool(_width(case) // tp % scheme.block_rows or _hidden(case) % scheme.group_size)
+        return bool(_width(case) // tp % scheme.block_rows)
     parts = [layer.n // tp] if tp > 1 and layer.name in _BY_HEADS else []
+    if layer.name == "gate_up_proj":
+        parts = [layer.n // 2 // tp]
     # vLLM lets the parts of a fused layer be ragged, for architectures such as MiMo-V2 whose own code deals with it.
     if layer.name == "qkv_proj" and case.model.shape.known:
         parts = [kv.width * max(1, kv.count // tp) for kv in (case.model.shape.kv, case.model.shape.full_kv)]
-    inputs = layer.k // tp if layer.splits_inputs else layer.k
-    return bool(inputs % scheme.group_size) or any(part % scheme.block_rows for part in parts)
+    cuts_inputs = tp > 1 and layer.splits_inputs and layer.k // tp % scheme.group_size != 0
+    return cuts_inputs or any(part % scheme.block_rows for part in parts)
 
 
 def _width(case: Case) -> int:

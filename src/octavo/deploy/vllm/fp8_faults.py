@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from octavo.deploy.rules import CPU, CT, CUDA, FP8_FORMAT, MODELOPT, WITH_FP8, Case, Fault
 from octavo.deploy.vllm.block_splits import misfits, needs_expert_parallel
-from octavo.deploy.vllm.kernel_rules import ada_is_weight_only, has_amx, unread_scales, uses_plugin
+from octavo.deploy.vllm.kernel_rules import ada_is_weight_only, has_amx, reads_mxfp8, unread_scales, uses_plugin
 from octavo.scheme import FP8, FP8A16, W8A8, W8A16
 
 PLUGIN = "Install Octavo into vLLM's environment, and leave its plugin on."
@@ -80,7 +80,7 @@ FP8_FAULTS = (
           message="This card has no FP8 arithmetic, so the model is smaller but its matmuls stay 16-bit.",
           remedy="For speed, use int8.", command=_TO_INT8),
     Fault(id="fp8-weight-only", level="warning", platforms=CUDA, formats=WITH_FP8, schemes=(FP8,), first="0.20.0",
-          when=lambda c: ada_is_weight_only(c) or (c.microscaled and 89 <= c.sm < 100), source=_KERNELS,
+          when=lambda c: ada_is_weight_only(c) or (reads_mxfp8(c) and 89 <= c.sm < 100), source=_KERNELS,
           message="On this card, vLLM {version} runs {case.layer.name} in {case.scheme} with 16-bit matmuls.",
           remedy="For speed, use per-channel scales.", command=_TO_FP8),
     _needs_card(CT, lambda c: True, 80, "0.15.1"),

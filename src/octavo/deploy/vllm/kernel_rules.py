@@ -84,14 +84,22 @@ def uses_plugin(case: Case) -> bool:
     if not (case.target.plugin and scheme) or case.asymmetric or scheme.asymmetric_activations or scheme.act_order:
         return False
     if case.base == FP8:
-        if model.format not in WITH_FP8 or model.method == "fbgemm_fp8" or (case.layer.routed and unread_scales(case)):
-            return False
-        return not case.group or case.in_blocks or reads_mxfp8(case)
+        return _plugin_takes_fp8(case)
     if model.format not in PACKED or case.base not in (W8A8, W8A16) or (case.base == W8A8 and case.group):
         return False
     if case.layer.routed:
         return not case.static
     return case.base != W8A8 or ("avx2" in features and "amx_tile" not in features)
+
+
+def _plugin_takes_fp8(case: Case) -> bool:
+    """It leaves the usual blocks to vLLM's own kernel where that has AMX."""
+    model, routed = case.model, case.layer.routed
+    if model.format not in WITH_FP8 or model.method == "fbgemm_fp8" or (has_amx(case) and case.in_usual_blocks):
+        return False
+    if case.group:
+        return (case.in_blocks or reads_mxfp8(case)) and not (routed and model.method == "mixed_precision")
+    return model.method != "mixed_precision" and not (routed and unread_scales(case))
 
 
 def unread_scales(case: Case) -> bool:
