@@ -65,7 +65,8 @@ lint: .venv/installed-dev
 .venv-makers/installed:
 	$(PYTHON) -m venv .venv-makers
 	.venv-makers/bin/pip install -q "$(TORCH)"
-	.venv-makers/bin/pip install -q "$(TORCH)" llmcompressor==0.15.0 auto-round==0.16.1 msmodelslim==26.1.0 sentence-transformers
+	.venv-makers/bin/pip install -q "$(TORCH)" llmcompressor==0.15.0 auto-round==0.16.1 msmodelslim==26.1.0 \
+		nvidia-modelopt==0.49.0 sentence-transformers
 	.venv-makers/bin/pip install -q --no-deps --target .venv-makers/old-torchao torchao==0.13.0
 	touch $@
 

@@ -34,7 +34,13 @@ def llm_compressor(source, out, modifier, rotate=False):
     oneshot(model=model, recipe=recipe, dataset=data, processor=AutoTokenizer.from_pretrained(source))
     model.save_pretrained(out, save_compressed=True)
     with load_context():
-        return AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32)
+        reloaded = AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32)
+    if modifier.get("scheme") == "MXFP8":
+        # Its weights are decoded at the first call, and always to bfloat16, which holds them exactly.
+        for layer in reloaded.modules():
+            if hasattr(layer, "weight_scale"):
+                layer.register_forward_pre_hook(lambda layer, _: setattr(layer.weight, "data", layer.weight.float()))
+    return reloaded
 
 
 def auto_round(source, out, layout, reloads=True, **options):
@@ -46,6 +52,24 @@ def auto_round(source, out, layout, reloads=True, **options):
     tool.save_quantized(f"{out}-made", format=layout)
     next(Path(f"{out}-made").rglob("config.json")).parent.rename(out)
     return read(source, out) if reloads else rounded.float()
+
+
+def modelopt(source, out, config, cache=False):
+    """It has no loader, so its word is the simulated model that it exports from."""
+    from modelopt.torch import quantization
+    from modelopt.torch.export import export_hf_checkpoint
+
+    settings = deepcopy(getattr(quantization, config))
+    if cache:
+        settings["quant_cfg"] += quantization.FP8_KV_CFG["quant_cfg"]
+
+    def quantized():
+        model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+        return quantization.quantize(model, settings, lambda model: model(SAMPLES))
+
+    export_hf_checkpoint(quantized(), export_dir=out)
+    AutoTokenizer.from_pretrained(source).save_pretrained(out)
+    return quantized()
 
 
 def read(source, out):

@@ -97,7 +97,7 @@ def test_modelopt_converts_with_its_kv_scales(original, out, tmp_path, format):
     checkpoint, _ = foreign.modelopt(original(), out, cache="FP8")
     octavo.convert(checkpoint, converted := tmp_path / "converted", format)
     assert codes(converted) == codes(checkpoint) and not (converted / "hf_quant_config.json").exists()
-    assert tiny.tensors(converted)["model.layers.1.self_attn.v_scale"] == 0.02
+    assert tiny.tensors(converted)["model.layers.1.self_attn.v_scale"].tolist() == [pytest.approx(0.02)]
     assert octavo.check(converted)["ok"]
     assert torch.equal(tiny.logits(octavo.load(converted)), tiny.logits(octavo.load(checkpoint)))
 

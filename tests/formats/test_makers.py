@@ -1,4 +1,4 @@
-"""llm-compressor, auto-round, msmodelslim and an old torchao: they read ours, and we read theirs."""
+"""llm-compressor, auto-round, ModelOpt, msmodelslim and an old torchao: they read ours, and we read theirs."""
 
 import json
 import os
@@ -53,6 +53,10 @@ def rounder(layout, **options):
     return {"tool": "auto_round", "layout": layout, **options}
 
 
+def optimizer(config, **options):
+    return {"tool": "modelopt", "config": f"{config}_CFG", **options}
+
+
 # Each request, and the schemes that its layers then have.
 THEIRS = {
     "dynamic": (compressor({"scheme": "W8A8"}), {"w8a8"}),
@@ -65,6 +69,15 @@ THEIRS = {
     ),
     "fp8-tensor": (compressor({"scheme": "FP8"}), {"fp8-static"}),
     "fp8-block": (compressor({"scheme": "FP8_BLOCK"}), {"fp8-block128x128"}),
+    "block-experts": (compressor({"scheme": "FP8_BLOCK"}, source="wide-experts"), {"fp8-block128x128"}),
+    "mxfp8": (compressor({"scheme": "MXFP8"}), {"mxfp8"}),
+    "modelopt-fp8": (optimizer("FP8_DEFAULT"), {"fp8-static"}),
+    "modelopt-cache": (optimizer("FP8_DEFAULT", cache=True), {"fp8-static"}),
+    "modelopt-experts": (optimizer("FP8_DEFAULT", source="sparse"), {"fp8-static"}),
+    "modelopt-channels": (optimizer("FP8_PER_CHANNEL_PER_TOKEN"), {"fp8"}),
+    "modelopt-blocks": (optimizer("FP8_2D_BLOCKWISE_WEIGHT_ONLY"), {"fp8-block128x128"}),
+    "modelopt-int8": (optimizer("INT8_DEFAULT"), {"w8a8-static"}),
+    "modelopt-w8a16": (optimizer("INT8_WEIGHT_ONLY"), {"w8a16"}),
     "cache": (
         compressor({"scheme": "FP8_DYNAMIC", "kv_cache_scheme": {"type": "float", "strategy": "attn_head"}}),
         {"fp8"},
@@ -99,6 +112,7 @@ def sources(tmp_path_factory):
         ),
         "odd": tiny.save(folder / "odd", "llama", hidden_size=192, intermediate_size=256),
         "sparse": tiny.save(folder / "sparse", "qwen3_moe", **WIDE),
+        "wide-experts": tiny.save(folder / "wide-experts", "qwen3_moe", moe_intermediate_size=128, **WIDE),
     }
 
 
@@ -126,6 +140,13 @@ def test_their_checkpoints_load_and_convert(theirs, out, name):
     assert torch.equal(tiny.logits(octavo.load(out)), ours)
     if "transformers" in record["loaders"]:
         assert tiny.typical_error(tiny.logits(tiny.pretrained(out)), ours) < (2e-3 if exact else 0.12)
+
+
+def test_modelopts_smoothquant_runs_as_it_does_there_and_can_be_rounded_again(sources, tmp_path, out):
+    folder, expected = ask(tmp_path, {"made": optimizer("INT8_SMOOTHQUANT", source=sources["dense"])})("made")
+    assert tiny.typical_error(tiny.logits(octavo.load(folder)), expected) < 1e-3
+    octavo.quantize(folder, out, Recipe(scheme="w8a16"))
+    assert tiny.typical_error(tiny.logits(tiny.pretrained(out)), expected) < 0.12
 
 
 @pytest.mark.parametrize(

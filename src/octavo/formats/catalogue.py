@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from pkgutil import resolve_name
 
 from octavo import registry
@@ -73,7 +74,9 @@ def _with_usual_cache_names(store: Store) -> Store:
             if (match := pattern.fullmatch(key)) and not match[1].rpartition(".")[2].isdigit():
                 del result[key]
                 result |= {f"{match[1]}.{side}_scale": store[key] for side in sides}
-    return result
+    # transformers refuses a KV scale that has no axis.
+    scalars = (key for key, stored in result.items() if key.endswith((".k_scale", ".v_scale")) and not stored.shape)
+    return result | {key: replace(result[key], shape=(1,)) for key in scalars}
 
 
 def require_fit(target: Format, schemes: Collection[Scheme], cache: bool, layout: Layout | None = None) -> None:

@@ -19,6 +19,7 @@ from octavo.checkpoint.source import Source
 from octavo.checkpoint.store import Store, Stored
 from octavo.errors import MisplacedTensorError
 from octavo.families.known import EMBEDDING_IN_VLLM, HEAD_IN_VLLM, NO_CACHE_SCALES_IN_VLLM
+from octavo.families.layer_names import is_routed
 from octavo.formats import block_shapes, decoding, gpt_oss, naming, plain_codes
 from octavo.formats.decoding import contradiction, require
 from octavo.formats.format import Format, Items, Json, Table
@@ -155,6 +156,8 @@ def _transformers_fault(layout: Layout) -> str | None:
         return "it fails on the float weights that it has to split or join" if rearranges else None
     if fault := naming.unjoined_experts(layout):
         return fault
+    if any(layer.scheme.static and is_routed(layer.module) for layer in layers):
+        return "it drops the scales of the experts' inputs, and only warns"
     schemes = {layer.module: layer.scheme.base if layer.scheme.native_on_gpu else None for layer in layers}
     all_schemes, expert_schemes = set(schemes.values()), {schemes.get(f"{name}.0.up_proj") for name in moe_layers}
     if all_schemes == {FP8} or all_schemes == expert_schemes == {W8A16}:

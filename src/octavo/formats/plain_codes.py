@@ -63,7 +63,8 @@ def _tilings(scheme: Scheme, n: int, k: int) -> Tilings:
     if scheme.group_size:
         tile = scheme.block_rows or 1, scheme.group_size
         rows, columns = math.ceil(n / tile[0]), math.ceil(k / tile[1])
-        return {(rows, columns): tile, (rows, 1, columns, 1): tile}  # The second is ModelOpt's.
+        # ModelOpt has the second shape, or a scalar for a single block.
+        return {(rows, columns): tile, (rows, 1, columns, 1): tile} | ({(): tile} if rows == columns == 1 else {})
     per_tensor: Tilings = {(): (n, k), (1,): (n, k), (1, 1): (n, k)}
     per_channel: Tilings = {(n, 1): (1, k), (n,): (1, k)}
     return per_tensor | per_channel if scheme.per_tensor else per_channel | per_tensor
