@@ -6,6 +6,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import damage
+import foreign
 import pytest
 import tiny
 import torch
@@ -176,12 +177,14 @@ def test_bad_input(cli, source):
     assert result.exit_code == 2 and "4-bit" in result.stderr
 
 
-def test_a_hub_id_is_checked_from_its_headers(quantized, use_hub, tmp_path):
+def test_a_hub_id_is_checked_from_its_headers(original, quantized, use_hub, tmp_path):
     formats = "compressed-tensors", "torchao", "gptq", "ascend"
     repos = {name: quantized(format=name, scheme="w8a16") for name in formats}
     repos["damaged"] = damage.damaged(quantized(), tmp_path / "damaged", "half-a-group")
     repos["changed"] = shutil.copytree(quantized(), tmp_path / "changed")
     tiny.edit_tensors(repos["changed"], lambda tensors: tensors["model.norm.weight"].add_(1))
+    repos["modelopt"] = foreign.modelopt(original(), tmp_path / "modelopt", "W8A8_SQ_PER_CHANNEL")[0]
+    repos["fp8"] = foreign.per_tensor_fp8(original(), tmp_path / "fp8", static=True)[0]
     whole = []
 
     class Hub(BaseHTTPRequestHandler):
@@ -219,8 +222,10 @@ def test_a_hub_id_is_checked_from_its_headers(quantized, use_hub, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         use_hub(server)
+        assert octavo.plan("o/modelopt", "A100")["format"] == "modelopt"
         results = [octavo.check(f"o/{name}", gpu="A100") for name in repos]
         server.shutdown()
-    assert list(map(ids, results)) == [[], [], [], ["ascend-format"], ["fused-group"], ["weights-changed"]]
+    errors = [[], [], [], ["ascend-format"], ["fused-group"], ["weights-changed"], ["modelopt-int8"], []]
+    assert list(map(ids, results)) == errors
     assert all("headers-only" in ids(result, "note") for result in results)
     assert "config.json" in whole and not [name for name in whole if name.endswith(".safetensors")]

@@ -131,19 +131,21 @@ def test_a_source_in_blocks_stays_where_it_runs_well(in_blocks, out, gpu, expect
     assert made(in_blocks, out, gpu=gpu) == expected
 
 
+@pytest.mark.full
 def test_int8_stays_until_blackwell(quantized, tmp_path):
     assert made(quantized(), tmp_path / "a", gpu="H100") == ("w8a8", "compressed-tensors", True)
     assert made(quantized(), tmp_path / "b", gpu="B200") == ("fp8", "compressed-tensors", False)
 
 
+@pytest.mark.full
 def test_static_experts_keep_their_one_scale(sparse, tmp_path, out):
     assert made(foreign.modelopt(sparse, tmp_path / "modelopt")[0], out, gpu="H100") == ("fp8", "fp8", True)
     assert octavo.check(out, gpu="H100")["starts"]
 
 
-@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("tied", [pytest.param(False, marks=pytest.mark.full), True])
 def test_quantized_tables(tmp_path, out, tied):
-    source = tiny.save(tmp_path / "source", tie_word_embeddings=tied)
+    source = tiny.save(tmp_path / "source", tie_word_embeddings=tied, vocab_size=320)
     made(source, out, gpu="A100", include=TABLES)
     assert octavo.check(out, gpu="A100")["starts"]
     assert "quantized-embeddings" in ids(octavo.check(out, gpu="A100", vllm="0.22.1"))

@@ -15,6 +15,7 @@ from typing import Any
 from octavo.benchmark.peak_memory import session_peak
 from octavo.deploy import findings, hardware, model_info, target
 from octavo.deploy.hardware import GIB
+from octavo.deploy.plan import wants_fp8_cache
 from octavo.deploy.target import Engine, Target
 from octavo.deploy.vllm import capacity, command, log_patterns, logs
 from octavo.deploy.vllm.capacity import Options
@@ -159,7 +160,7 @@ def _flags(candidate: _Candidate, machine: Target, workload: Workload, extra: li
     flags: command.Flags = {"--max-model-len": str(length)}
     with suppress(OctavoError):  # vLLM may still run a model that we cannot plan for.
         info = model_info.from_config(source, source.name)
-        options = Options(fp8_cache=info.cache_scales, vision=False)
+        options = Options(fp8_cache=wants_fp8_cache(None, info, machine), vision=False)
         limits = command.Limits(min(length, info.shape.context))
         if machine.hardware.platform == "cpu" and (cache := capacity.cache(info.shape, machine, options)):
             # Without a limit, the CPU backend takes nearly all memory for its KV cache.
