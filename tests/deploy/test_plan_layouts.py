@@ -3,6 +3,7 @@
 import json
 import shlex
 from dataclasses import replace
+from itertools import pairwise
 
 import configs
 import pytest
@@ -151,7 +152,7 @@ def test_experts_whose_blocks_would_be_cut_stay_on_one_device(plan, quantization
 def test_the_cache_flag_is_given_where_vllm_would_choose_otherwise(plan, quantization, gpu, options, dtype):
     result = plan(QWEN3_8B, gpu, quantization, **options)
     words = shlex.split(result["command"])
-    assert result["starts"] and dict(zip(words, words[1:], strict=False)).get("--kv-cache-dtype") == dtype
+    assert result["starts"] and dict(pairwise(words)).get("--kv-cache-dtype") == dtype
 
 
 @pytest.mark.parametrize(
