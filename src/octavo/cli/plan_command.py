@@ -1,6 +1,7 @@
 """`octavo plan`."""
 
 import shlex
+import sys
 from typing import Annotated, Any
 
 import typer
@@ -11,7 +12,7 @@ from octavo.cli import printing
 from octavo.cli.options import GPU_HELP, Json, KvCache, Tp, Vllm, arguments, flag
 from octavo.registry import WRITTEN_FORMATS
 from octavo.scheme import SCHEMES
-from octavo.util.progress import log
+from octavo.util.progress import console, log
 
 FORMAT_HELP = f"Plan for one of {', '.join(WRITTEN_FORMATS)}. Default: the one that suits the GPU."
 CONTEXT_HELP = "The context length. Default: the model's, or the longest that fits."
@@ -50,9 +51,11 @@ def plan(
 
 def _print_plan(result: dict[str, Any]) -> None:
     columns = [_column(name, result) for name in result["schemes"]]
-    rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
     title = f"{result['model']} on {result['tp']} x {result['hardware']} with vLLM {result['vllm']}\n"
-    printing.print_rows(title, rows, align_right=True)
+    for part in _parts(columns):
+        rows = [[label, *(column[label] for column in part)] for label in part[0]]
+        printing.print_rows(title, rows, align_right=True)
+        title = ""
     print(f"\n{_tp_sizes(result)}\nThe scheme that suits this hardware is {result['suggested_scheme']}.")
     scheme = result["scheme"]
     chosen = "the original" if scheme == "original" else f"{scheme}, in the format {result['format']}"
@@ -62,6 +65,13 @@ def _print_plan(result: dict[str, Any]) -> None:
     printing.print_paragraph(printing.finding_lines(result["findings"]))
     caution = "# This will not start until the errors above are dealt with." if result["starts"] is False else None
     printing.print_paragraph([line for line in (result["quantize_command"], caution, result["command"]) if line])
+
+
+def _parts(columns: list[dict[str, str]]) -> list[list[dict[str, str]]]:
+    """The table whole, or in halves if the terminal would otherwise break its numbers."""
+    width = sum(2 + max(map(len, cells)) for cells in (columns[0].keys(), *(column.values() for column in columns)))
+    half = len(columns) // 2
+    return [columns[:half], columns[half:]] if sys.stdout.isatty() and width > console.width else [columns]
 
 
 def _tp_sizes(result: dict[str, Any]) -> str:
