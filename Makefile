@@ -22,7 +22,7 @@ test: .venv/installed-dev
 test-engines: .venv/installed-dev .venv-vllm/plugin
 	$(BIN)/pytest -q -m "engines and not full"
 
-test-full: .venv/installed-dev .venv-vllm/plugin .venv-makers/installed .venv-oldest/installed $(if $(LLAMA_CPP),,.llama-cpp)
+test-full: .venv/installed-dev .venv-vllm/plugin .venv-makers/installed .venv-oldest/installed .venv-converter/installed $(if $(LLAMA_CPP),,.llama-cpp)
 	$(BIN)/pytest -q -m full
 
 # The first line fails where the tests would only skip.
@@ -50,7 +50,8 @@ lint: .venv/installed-dev
 # Only the tests see torchao: transformers imports it wherever it is installed, which slows every command.
 .venv/installed-dev: $(NATIVE) | .venv/created
 	$(BIN)/pip install -q -e ".[dev]"
-	$(BIN)/pip install -q --no-deps --upgrade --target .venv/judges torchao==0.18.0
+	$(BIN)/pip install -q --no-deps --upgrade --target .venv/judges torchao==0.18.0 \
+		mlx==0.32.5 'mlx-cpu==0.32.5; sys_platform == "linux"' 'mlx-metal==0.32.5; sys_platform == "darwin"' mlx-lm==0.32.2
 	touch .venv/installed $@
 
 .venv-vllm/installed: tests/engines/install-vllm tests/engines/vllm-pins.txt
@@ -74,6 +75,10 @@ lint: .venv/installed-dev
 	$(OTHER_PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install -q torch==2.11.0 transformers==5.17.0 triton==3.6.0 \
 		accelerate compressed-tensors gguf hypothesis pytest
+	touch $@
+
+.venv-converter/installed: tests/engines/install-converter | .venv/created
+	sh tests/engines/install-converter $(BIN)/pip .venv-converter
 	touch $@
 
 # Without micromamba, set LLAMA_CPP to a folder of llama.cpp's programs.

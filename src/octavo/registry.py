@@ -48,6 +48,7 @@ FORMATS = {
     "gptq": FormatEntry("autogptq:GPTQ", _WEIGHT_ONLY, quant_methods=("gptq",)),
     "ascend": FormatEntry("ascend:FORMAT", marker_file=ASCEND_DESCRIPTION, aliases=("ascendv1",)),
     "gguf": FormatEntry("gguf:FORMAT", _WEIGHT_ONLY, marker_file=GGUF_FILE),
+    "mlx": FormatEntry("mlx:FORMAT", _WEIGHT_ONLY, quant_methods=("mlx",)),
     "mobilint": FormatEntry("mobilint:FORMAT", _MOBILINT_DEFAULTS),
     "modelopt": FormatEntry("modelopt:FORMAT", {}, _MODELOPT_NAMES, MODELOPT_CONFIG, read_only=True),
     "mxfp4": FormatEntry("mxfp4:FORMAT", quant_methods=("mxfp4",), read_only=True),

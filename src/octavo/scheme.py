@@ -18,6 +18,7 @@ class Scheme:
     static: bool = False  # the activations' scale is calibrated, instead of computed for each token
     asymmetric_weights: bool = False
     asymmetric_activations: bool = False
+    float_zeros: bool = False  # an asymmetric weight's zero points need not be whole numbers, as in MLX
     act_order: bool = False  # GPTQ's g_idx says which group each column is in
     # OCP's microscaling (MX): every scale is a power of two (E8M0), and activations have the weights' groups.
     microscaled: bool = False
@@ -89,6 +90,7 @@ class Scheme:
         traits = {
             "static": self.static,
             "asymmetric": self.asymmetric_weights,
+            "affine": self.float_zeros,
             "shifted": self.asymmetric_activations,
             "reordered": self.act_order,
             "prescaled": self.prescaled,

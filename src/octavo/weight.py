@@ -17,7 +17,7 @@ class QuantizedWeight:
     scales: Tensor
     scheme: Scheme
     input_scale: Tensor | None = None  # [1], for static activations
-    zeros: Tensor | None = None  # int8 [N, groups], for asymmetric weights
+    zeros: Tensor | None = None  # [N, groups], for asymmetric weights: int8, or float64 with `float_zeros`
     input_zero: Tensor | None = None  # int8 [1], for static asymmetric activations
     g_idx: Tensor | None = None  # [K], GPTQ's g_idx, with act_order
     input_factors: Tensor | None = None  # [K], if the scheme is prescaled

@@ -8,6 +8,7 @@ from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
+import foreign
 import huggingface_hub
 import pytest
 import tiny
@@ -190,3 +191,20 @@ def test_only_the_models_files_are_downloaded(hub, out):
     hub.files |= needed | unneeded
     assert octavo.quantize("a/b", out, FP8, verify=False)["files_left_out"] == list(unneeded)
     assert (out / "parts.py").exists() and not unneeded.keys() & set(hub.downloaded)
+
+
+@pytest.mark.parametrize("beside", [{}, {"config.json": b'{"model_type": "other"}'}], ids=["alone", "with a config"])
+def test_of_several_gguf_files_only_one_is_downloaded(hub, source, tmp_path, out, monkeypatch, beside):
+    data = foreign.lone_gguf(source, tmp_path / "own", tmp_path / "one.gguf").read_bytes()
+    hub.files = {"Q8_0/b-Q8_0.gguf": data, "b-Q4_K_M.gguf": b"", "README.md": hub.files["README.md"], **beside}
+    assert octavo.plan("a/b", "L4")["format"] == "gguf" and not set(hub.downloaded) - set(beside)
+    with pytest.raises(OctavoError, match=r"no GGUF file with Q6_K in the name.*b-Q4_K_M\.gguf"):
+        octavo.load("a/b:Q6_K")
+    hub.files["c-Q8_0.gguf"] = b""
+    with pytest.raises(OctavoError, match=r"several GGUF files.*as in a/b:Q8_0/b-Q8_0\.gguf"):
+        octavo.load("a/b")
+    assert octavo.quantize("a/b:b-q8_0", out, FP8, verify=False)["source"]["revision"] == COMMIT
+    assert set(hub.downloaded) == {"Q8_0/b-Q8_0.gguf", "README.md", *beside}
+    assert "license: mit\nbase_model: a/b\n" in (out / "README.md").read_text()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert octavo.evaluate(out, samples=1)["ok"] and octavo.check("a/b:Q8_0")["ok"]

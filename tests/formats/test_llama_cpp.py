@@ -16,8 +16,8 @@ from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 import octavo
 from octavo import Recipe
+from octavo.checkpoint.gguf_tokenizer import PRE_TOKENIZERS
 from octavo.data import documents
-from octavo.formats import gguf_vocabulary
 
 pytestmark = pytest.mark.full
 TEXT = "It's 1234567 o'clock, and JSONParser/naïve_cafés   cost $5.\n\n  Ещё 漢字!"
@@ -81,7 +81,7 @@ def trained(splitter):
         core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
         options = {"special_tokens": special + [f"<0x{byte:02X}>" for byte in range(256)]}
     else:
-        (pattern,) = next(key for key, name in gguf_vocabulary._PRE_TOKENIZERS.items() if name == splitter)
+        (pattern,) = PRE_TOKENIZERS[splitter]
         core = Tokenizer(models.BPE(ignore_merges=splitter != "qwen2"))
         split = pre_tokenizers.Split(Regex(PRETOKENIZE_REGEX if splitter == "qwen2" else pattern), "isolated")
         core.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])

@@ -8,6 +8,8 @@ import tiny
 import torch
 from torch.nn.functional import pad
 
+import octavo
+
 # Sizes that blocks of 32 divide, so that tiny models have several blocks.
 BLOCK = 32
 BLOCK_CONFIG = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [BLOCK] * 2}
@@ -116,3 +118,11 @@ def mxfp4(source, out):
     floats = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
     config = {"quant_method": "mxfp4", "modules_to_not_convert": floats}
     return rewrite(source, out, encode, config, re.compile(r"experts\.(gate_up|down)_proj$"))
+
+
+def lone_gguf(source, own, path):
+    """Octavo's GGUF of `source`, written to `own`, and copied to `path` without what only Octavo records in it."""
+    tiny.add_merges(source)
+    octavo.quantize(source, own, octavo.Recipe(format="gguf"), verify=False)
+    path.write_bytes((own / "model.gguf").read_bytes().replace(b"octavo.source_tensors", b"others.source_tensors"))
+    return path

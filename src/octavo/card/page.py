@@ -47,7 +47,7 @@ def render(manifest: Manifest, main_scheme: Scheme, source_card: Path) -> str:
     if manifest.kind == "classifier":
         metadata.setdefault("pipeline_tag", task)
     if source.revision:
-        metadata |= {"base_model": source.name, "base_model_relation": "quantized"}
+        metadata |= {"base_model": source.name.partition(":")[0], "base_model_relation": "quantized"}
     metadata["tags"] = ["octavo", manifest.format, scheme.name]
 
     original = f"{model}@{source.revision}" if source.revision else model

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from octavo.checkpoint import mlx_config
+from octavo.checkpoint.gguf_file import Gguf
 from octavo.checkpoint.quant_config import FLOAT, config, format_name, malformed, not_8_bit, unreadable
 from octavo.checkpoint.source import Source
 from octavo.registry import ASCEND_DESCRIPTION, FORMATS
@@ -52,6 +54,8 @@ def usual_scheme(source: Source) -> Scheme | None:
             return Counter(modelopt_schemes(source).values()).most_common(1)[0][0]
         if format == "mxfp4":
             raise not_8_bit("This checkpoint, in its experts,", 4)
+        if format == "mlx":
+            return mlx_scheme(source, source.config["quantization"])
         if format == "torchao":
             return torchao_schemes(source)[0]
         if format == "ascend":
@@ -63,6 +67,8 @@ def usual_scheme(source: Source) -> Scheme | None:
             act_order = bool(size and settings.get("desc_act"))
             return Scheme("int8", None, size, asymmetric_weights=not settings.get("sym", True), act_order=act_order)
     if format == "gguf":
+        if source.gguf:
+            require_q8_0(source.gguf, source.name)
         return replace(W8A16, group_size=32)  # Q8_0
     return Scheme.named(FORMATS[format].defaults.get("scheme", W8A8.name))
 
@@ -92,6 +98,31 @@ def group_scheme(group: Mapping[str, Any]) -> Scheme:
         microscaled=microscaled,
         per_tensor=weights.get("strategy") == "tensor",
     )
+
+
+def require_q8_0(model: Gguf, name: str) -> None:
+    sizes = Counter[str]()
+    for tensor in model.tensors.values():
+        sizes[tensor.type] += tensor.nbytes
+    usual = [kind for kind, _ in sizes.most_common()]
+    if other := next((kind for kind in usual if kind not in ("Q8_0", "F32", "F16", "BF16")), None):
+        example = next(key for key, tensor in model.tensors.items() if tensor.type == other)
+        bits = re.search(r"\d+", other)
+        raise not_8_bit(f"{name}, with {other} in {example[:200]},", bits[0] if bits else "not 8")
+    if "Q8_0" not in sizes:
+        raise not_8_bit(f"{name}, a GGUF in {usual[0]},", usual[0].lstrip("BF"))
+
+
+def mlx_scheme(source: Source, settings: Mapping[str, Any]) -> Scheme:
+    """`settings` are those of the whole model, or of one layer. MLX's MXFP8 leaves the activations in float."""
+    if settings["bits"] != 8:
+        raise not_8_bit("This checkpoint", settings["bits"])
+    if (mode := settings.get("mode", "affine")) == "mxfp8":
+        return replace(MXFP8, activations=None)
+    if mode != "affine" or settings["group_size"] not in (32, 64, 128):
+        raise unreadable(f"the mode {str(mode)[:20]!r} in groups of {str(settings['group_size'])[:20]}")
+    affine = not mlx_config.own_settings(source.config).get("symmetric")
+    return replace(W8A16, group_size=int(settings["group_size"]), asymmetric_weights=affine, float_zeros=affine)
 
 
 def torchao_schemes(source: Source) -> list[Scheme]:

@@ -34,8 +34,9 @@ _IGNORED_KEYS = "_name_or_path", "transformers_version", "use_cache"
 def fingerprint(source: Source) -> str:
     """The digest in hexadecimal. The weights must be on disk."""
     if quant_config.is_gguf(source):
-        path = source.folder / GGUF_FILE
-        tensors = [Stored(path, GGUF_FILE, (path.stat().st_size,), torch.uint8, 0)]
+        # The files' own names do not count.
+        paths = {f"{GGUF_FILE}{number or ''}": source.folder / name for number, name in enumerate(source.gguf_files)}
+        tensors = [Stored(path, name, (path.stat().st_size,), torch.uint8, 0) for name, path in paths.items()]
     else:
         tensors = list(open_store(source.folder).values())
     fraction = SAMPLE_BYTES / max(SAMPLE_BYTES, sum(stored.nbytes for stored in tensors))

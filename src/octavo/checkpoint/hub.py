@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from octavo.errors import OctavoError, from_os_error, summary
 
@@ -52,23 +53,44 @@ def download(repo: str, revision: str | None, names: Iterable[str]) -> list[Path
 
 
 def list_files(repo: str, commit: str) -> dict[str, HubFile]:
+    return describe(repo, commit)[1]
+
+
+def describe(repo: str, revision: str | None) -> tuple[str, dict[str, HubFile]]:
+    """The revision's commit, and its files."""
     from huggingface_hub import constants
 
     # This is the request of `HfApi.model_info`, which does not retry.
-    with _explained(repo, commit):
-        reply = _get(f"{constants.ENDPOINT}/api/models/{repo}/revision/{commit}?blobs=true", {})
-        return {
+    with _explained(repo, revision):
+        path = f"{repo}/revision/{quote(revision or 'main', safe='')}"
+        reply = _get(f"{constants.ENDPOINT}/api/models/{path}?blobs=true", {}).json()
+        return reply["sha"], {
             file["rfilename"]: HubFile(file.get("size") or 0, (file.get("lfs") or {}).get("sha256"))
-            for file in reply.json()["siblings"]
+            for file in reply["siblings"]
         }
+
+
+def snapshot_folder(repo: str, revision: str | None) -> Path:
+    """Where the cache keeps the revision's files, if it has any."""
+    from huggingface_hub import constants
+    from huggingface_hub.file_download import repo_folder_name
+
+    root = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"))
+    ref = root / "refs" / (revision or "main")
+    return root / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision or "main")
 
 
 def read_start(repo: str, commit: str, name: str, count: int) -> bytes:
     """The first `count` bytes of a file, without downloading the rest."""
+    return read_range(repo, commit, name, 0, count)
+
+
+def read_range(repo: str, commit: str, name: str, start: int, count: int) -> bytes:
     from huggingface_hub import hf_hub_url
 
     with _explained(repo, commit):
-        return _get(hf_hub_url(repo, name, revision=commit), {"Range": f"bytes=0-{count - 1}"}).content[:count]
+        reply = _get(hf_hub_url(repo, name, revision=commit), {"Range": f"bytes={start}-{start + count - 1}"})
+        return reply.content[0 if reply.status_code == 206 else start :][:count]
 
 
 def _get(url: str, headers: dict[str, str]) -> Any:

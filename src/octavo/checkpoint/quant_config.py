@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from octavo.checkpoint import mlx_config
 from octavo.checkpoint.folder import config_sections, is_weights
 from octavo.checkpoint.source import Source
 from octavo.errors import OctavoError, UnreadableError, summary
-from octavo.registry import FORMATS, GGUF_FILE, MODELOPT_CONFIG
+from octavo.registry import FORMATS, MODELOPT_CONFIG
 from octavo.util.files import read_json
 
 FLOAT = "float"
@@ -54,7 +55,7 @@ def config(source: Source) -> Any:
 
 
 def is_gguf(source: Source) -> bool:
-    return GGUF_FILE in source.listed and not source.weights
+    return bool(source.gguf_files)
 
 
 def is_quantized(source: Source) -> bool:
@@ -63,6 +64,8 @@ def is_quantized(source: Source) -> bool:
 
 def _marked_format(source: Source) -> str | None:
     """The format whose marker file is there. A marker that holds weights counts only if there are no others."""
+    if source.gguf:
+        return "gguf"
     for name, entry in FORMATS.items():
         if entry.marker_file in source.listed and not (source.weights and is_weights(entry.marker_file)):
             return name
@@ -78,6 +81,8 @@ def format_name(source: Source) -> str:
     """The format that the checkpoint declares, or FLOAT."""
     if marked := _marked_format(source):
         return marked
+    if mlx_config.is_mlx(source.config):
+        return "mlx"
     if not (settings := config(source)):
         return FLOAT
     settings = settings if isinstance(settings, dict) else {}

@@ -4,14 +4,14 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from octavo.checkpoint import hub
+from octavo.checkpoint import gguf_file, gguf_folder, hub, mlx_config
 from octavo.checkpoint.folder import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -19,10 +19,13 @@ from octavo.checkpoint.folder import (
     LOADER_FILES,
     list_folder,
     may_be_loaded,
+    read_json_or_empty,
+    read_optional_json,
     side_files,
     weight_entry,
     weight_files,
 )
+from octavo.checkpoint.gguf_file import Gguf, Read
 from octavo.errors import OctavoError, abbreviate
 from octavo.manifest import MANIFEST, Manifest
 from octavo.manifest import find as find_manifest
@@ -35,13 +38,15 @@ from octavo.util.files import (
     local_path,
     read_json,
     refuse_lfs_pointer,
+    write_json,
 )
 from octavo.util.progress import log
 
 MAX_MODULES = 10_000  # the most layers, or experts in a layer, that a config may name
 # Small files that say what a model is, besides config.json.
 _DESCRIPTIONS = ["modules.json", "README.md", MANIFEST, *FORMAT_FILES]
-_HUB_ID = re.compile(r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>.+))?", re.ASCII)
+_HUB_ID = re.compile(r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(:(?P<tag>[^@]+))?(@(?P<revision>.+))?", re.ASCII)
+_CACHE_ONLY = "Only the cached files of %s are used, because the Hub is switched off or did not answer."
 _MERGE_REMEDY = (
     "Merge it into its base model with PEFT's merge_and_unload(), save that to a new folder, and give that folder."
 )
@@ -55,6 +60,20 @@ class Source:
     config: dict[str, Any]
     listed: tuple[str, ...]  # every file, downloaded or not
     remote: Mapping[str, hub.HubFile] = field(default_factory=dict)  # empty for a folder, or if the Hub did not answer
+    # The header of another tool's GGUF. `folder` is then a temporary one, which `gguf_folder.py` makes.
+    gguf: Gguf | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def repo(self) -> str:
+        """The Hub id, without the tag that chooses one of several GGUF files."""
+        return self.name.partition(":")[0]
+
+    @property
+    def gguf_files(self) -> tuple[str, ...]:
+        """Empty unless its weights are in GGUF."""
+        if self.gguf:
+            return self.gguf.files
+        return (GGUF_FILE,) if GGUF_FILE in self.listed and not self.weights else ()
 
     @property
     def weights(self) -> str | None:
@@ -79,37 +98,99 @@ def locate(model: str | os.PathLike[str]) -> Source:
     if text and path.is_dir():
         folder = _snapshot(path.resolve())
         _refuse_broken_links(folder)
-        return Source(folder, str(folder), None, _read_config(folder, text), _local_files(folder))
+        listed = _local_files(folder)
+        if _is_foreign_gguf(folder, listed):
+            return _local_gguf(folder / gguf_folder.choose(gguf_folder.models(listed), None, text.rstrip("/"), "/"))
+        return Source(folder, str(folder), None, _read_config(folder, text), listed)
+    if gguf_folder.is_gguf_name(path.name) and (path.is_file() or ":" not in text):
+        if not path.is_file():
+            raise OctavoError(f"There is no file {text!r}. Give a GGUF file, or a Hub id such as owner/name:Q8_0.")
+        beside = os.listdir(path.parent)  # noqa: PTH208  Only the names are needed.
+        is_own = path.name == GGUF_FILE and gguf_folder.is_described(beside) and not weight_entry(beside, {})
+        return locate(path.parent) if is_own else _local_gguf(path.parent.resolve() / path.name)
     if path.is_file():
         raise OctavoError(f"{text} is a file. Give the model's folder, which holds config.json and the weights.")
     hub_id = _HUB_ID.fullmatch(text)
     if not hub_id or isinstance(model, os.PathLike):
         raise OctavoError(f"There is no folder {text!r}. Give a model's folder, or a Hub id such as owner/name.")
-    return _locate_on_hub(hub_id["repo"], hub_id["revision"], text)
+    return _locate_on_hub(hub_id["repo"], hub_id["revision"], hub_id["tag"], text)
 
 
-def _locate_on_hub(repo: str, revision: str | None, label: str) -> Source:
+def _is_foreign_gguf(folder: Path, names: Collection[str]) -> bool:
+    """Whether GGUF files are the only weights. A config.json beside them describes the original, if anything."""
+    if not gguf_folder.models(names) or gguf_folder.is_described(names):
+        return False
+    return not weight_entry(names, read_json_or_empty(folder / "config.json")) and ADAPTER_CONFIG not in names
+
+
+def _local_gguf(path: Path) -> Source:
+    paths = {name: path.with_name(name) for name in gguf_folder.parts(path.name)}
+    if missing := [name for name, part in paths.items() if not part.is_file()]:
+        raise OctavoError(f"{path} is one part of a model, and {abbreviate(missing)} is missing. Download that too.")
+    name, readers = str(next(iter(paths.values()))), {name: gguf_file.local_reader(part) for name, part in paths.items()}
+    model = gguf_file.read_headers(path.parent, readers)
+    identity = [(part, part.stat().st_size, part.stat().st_mtime_ns) for part in paths.values()]
+    folder, made = gguf_folder.make(identity, model, readers, name)
+    for part in paths.values():
+        gguf_folder.link(folder, part.name, part)
+    return Source(folder, name, None, _read_config(folder, name), (*made, *paths), gguf=model)
+
+
+def _hub_gguf(repo: str, snapshot: Path, tag: str | None, remote: Mapping[str, hub.HubFile]) -> Source:
+    """Only the headers are fetched. Without `remote`, the files are those in the cache."""
+    listed, commit = remote.keys() or _local_files(snapshot), snapshot.name
+    choices = gguf_folder.models(listed)
+    names = gguf_folder.parts(gguf_folder.choose(choices, tag, repo, ":"))
+    if missing := [name for name in names if name not in listed]:
+        raise OctavoError(f"{abbreviate(missing)} is not in {repo}, or the Hub did not answer. Try again, or another.")
+    # A name that is recorded must find the same file again.
+    label = repo if gguf_folder.matching(choices, None) == names[:1] and remote else f"{repo}:{tag or names[0]}"
+
+    def read_remote(name: str, start: int, count: int) -> bytes:
+        count = min(count, remote[name].size - start)
+        return hub.read_range(repo, commit, name, start, count) if count > 0 else b""
+
+    cached = {name: gguf_file.local_reader(snapshot / name) for name in names if (snapshot / name).is_file()}
+    readers: dict[str, Read] = {name: cached.get(name) or partial(read_remote, name) for name in names}
+    model = gguf_file.read_headers(repo, readers)
+    folder, made = gguf_folder.make((snapshot, names), model, readers, label)
+    names += [name for name in listed if re.fullmatch(r"README\.md|(LICEN[CS]E|NOTICE)[\w.-]*", name)]
+    for name in (name for name in names if (snapshot / name).is_file()):
+        gguf_folder.link(folder, name, snapshot / name)
+    files = {name: remote[name] for name in names if name in remote}
+    return Source(folder, label, commit, _read_config(folder, label), (*made, *names), files, model)
+
+
+def _locate_on_hub(repo: str, revision: str | None, tag: str | None, label: str) -> Source:
     try:
         [config] = hub.download(repo, revision, ["config.json"])
     except hub.AbsentError as no_config:
-        try:
-            [config] = hub.download(repo, revision, [ADAPTER_CONFIG])
-        except hub.AbsentError:
+        commit, remote = hub.describe(repo, revision)
+        if gguf_folder.models(remote) and ADAPTER_CONFIG not in remote:
+            return _hub_gguf(repo, hub.snapshot_folder(repo, commit), tag, remote)
+        if ADAPTER_CONFIG not in remote:
             raise no_config from None
+        [config] = hub.download(repo, revision, [ADAPTER_CONFIG])
+    except OctavoError:
+        if not gguf_folder.models(_local_files(snapshot := hub.snapshot_folder(repo, revision))):
+            raise
+        log.info(_CACHE_ONLY, repo)
+        return _hub_gguf(repo, snapshot, tag, {})
     folder = config.parent  # The cache names it after the commit.
     source = Source(folder, repo, folder.name, _read_config(folder, label), _local_files(folder))
     try:
         source = with_listing(source)
     except OctavoError:
-        log.info("Only the cached files of %s are used, because the Hub is switched off or did not answer.", repo)
-        return source
+        log.info(_CACHE_ONLY, repo)
+    if tag or _is_foreign_gguf(folder, source.listed):
+        return _hub_gguf(repo, folder, tag, source.remote)
     download(source, [name for name in _DESCRIPTIONS if name in source.listed])
     return source
 
 
 def with_listing(source: Source) -> Source:
     """The source with the Hub's full list of its files. If the Hub does not give one, the error says why."""
-    if source.revision is None or source.remote:
+    if source.revision is None or source.remote or source.gguf:
         return source
     remote = hub.list_files(source.name, source.revision)
     return replace(source, listed=tuple(sorted(remote)), remote=remote)
@@ -117,16 +198,18 @@ def with_listing(source: Source) -> Source:
 
 def fetch(source: Source, weights: bool = True) -> Source:
     """Download one set of weights and the side files, unless they are on disk already."""
+    if source.gguf:
+        gguf_folder.add_tokenizer(source.folder, source.gguf, source.name)
     if source.revision is None:
         if weights:
             for name in filter(LOADER_FILES.fullmatch, source.listed):
                 refuse_lfs_pointer(source.folder / name)
         return source
-    if not (source.weights or GGUF_FILE in source.listed):
+    if not (source.weights or source.gguf_files):
         source = with_listing(source)  # The cache has no weights, so the Hub is needed.
     wanted = []
-    if weights and (source.weights or GGUF_FILE in source.listed):
-        wanted = shard_names(source, source.weights or GGUF_FILE)
+    if weights:
+        wanted = shard_names(source, source.weights) if source.weights else list(source.gguf_files)
     # Side files name others, so this goes on until none is missing.
     while missing := _missing(source, wanted + side_files(source.folder, source.listed)):
         download(source, missing)
@@ -145,14 +228,18 @@ def download(source: Source, names: list[str]) -> None:
     if not (missing := _missing(source, names)):
         return
     needed = sum(source.remote[name].size for name in missing if name in source.remote)
-    if needed > (free := shutil.disk_usage(source.folder).free):
+    snapshot = hub.snapshot_folder(source.repo, source.revision) if source.gguf else source.folder
+    if needed > (free := shutil.disk_usage(next(filter(Path.exists, (snapshot, *snapshot.parents)))).free):
         raise OctavoError(
-            f"Downloading {source.name} needs {format_size(needed)}, and {source.folder.parents[2]} has "
+            f"Downloading {source.name} needs {format_size(needed)}, and {snapshot.parents[2]} has "
             f"{format_size(free)} free. Free some space, or set HF_HOME to a larger disk."
         )
-    if needed and any(map(may_be_loaded, missing)):
+    if needed and any(may_be_loaded(name) or name in source.gguf_files for name in missing):
         log.info("Downloading %s of %s.", format_size(needed), source.name)
-    hub.download(source.name, source.revision, missing)
+    paths = hub.download(source.repo, source.revision, missing)
+    if source.gguf:
+        for name, path in zip(missing, paths, strict=True):
+            gguf_folder.link(source.folder, name, path)
 
 
 def _missing(source: Source, names: list[str]) -> list[str]:
@@ -189,16 +276,20 @@ def weights_note(source: Source) -> list[str]:
 
 @contextmanager
 def loadable_folder(source: Source) -> Iterator[Path]:
-    """A folder from which transformers can read the config and the tokenizer: a copy, if any has a byte-order mark."""
+    """A folder from which transformers can read the config and the tokenizer: a copy, if any file must differ."""
     for path in source.folder.glob("*.json"):
         if LOADER_FILES.fullmatch(path.name):
             check_json_size(path)
-    if not any(map(has_bom, source.folder.glob("*"))):
+    stored = read_optional_json(source.folder / "config.json")
+    is_text_model = mlx_config.without_towers(stored) is not stored
+    if not is_text_model and not any(map(has_bom, source.folder.glob("*"))):
         yield source.folder
         return
     with tempfile.TemporaryDirectory() as scratch:
         for path in source.folder.iterdir():
-            if has_bom(path):
+            if is_text_model and path.name == "config.json":
+                write_json(Path(scratch, path.name), source.config)
+            elif has_bom(path):
                 copy_without_bom(path, Path(scratch, path.name))
             else:
                 Path(scratch, path.name).symlink_to(path)
@@ -233,7 +324,7 @@ def _local_files(folder: Path) -> tuple[str, ...]:
 
 def _read_config(folder: Path, label: str) -> dict[str, Any]:
     if (folder / "config.json").is_file():
-        return _within_limits(read_json(folder / "config.json"), label)
+        return mlx_config.without_towers(_within_limits(read_json(folder / "config.json"), label))
     if (folder / ADAPTER_CONFIG).is_file():
         raise OctavoError(f"{label} is an adapter. {_MERGE_REMEDY}")
     raise OctavoError(f"{label} has no config.json. Give a model in the Hugging Face layout.")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from octavo.checkpoint import quant_config
+from octavo.checkpoint import declared_schemes, quant_config
 from octavo.checkpoint.source import Source
 from octavo.checkpoint.store import Store, hub_store, open_store
 from octavo.checkpoint.views import Quantized
@@ -25,6 +25,8 @@ from octavo.scheme import Scheme
 
 def examine(source: Source, name: str) -> tuple[Model | None, list[Finding]]:
     """The model and the findings. There is no model if a fault keeps the tensors from being matched to it."""
+    if source.gguf:
+        declared_schemes.require_q8_0(source.gguf, source.name)
     if source.revision and not _has_headers(source):
         message = "Its weights have no headers that can be read on the Hub, so only its config was checked."
         return None, [Finding("no-headers", "unknown", message, "Check a copy.", f"hf download {source.name}")]
@@ -84,7 +86,7 @@ def schemes(model: Model) -> dict[str, Scheme | None]:
 
 
 def _has_headers(source: Source) -> bool:
-    entry = source.weights or GGUF_FILE
+    entry = source.weights or (*source.gguf_files, GGUF_FILE)[0]
     return ".safetensors" in entry or (not entry.endswith(".json") and (source.folder / entry).exists())
 
 
@@ -125,7 +127,8 @@ def _layers(model: Model, name: str) -> Iterator[Finding]:
     examples = defaultdict[str, dict[str, str]](dict)  # for each fused group, one layer in each of its schemes
     for layer, scheme in layers.items():
         examples[fused_group(layer)].setdefault(str(scheme or "float"), layer)
-    if mixed := [group for group in examples.values() if len(group) > 1]:
+    # mlx-lm fuses no layers.
+    if mixed := [group for group in examples.values() if len(group) > 1 and "mlx-lm" not in format.loaders]:
         example = " and ".join(f"{layer} is {scheme}" for scheme, layer in mixed[0].items())
         message = f"Layers that engines fuse differ in {len(mixed)} of the groups: {example}."
         remedy = "Quantize the original again. Octavo keeps such groups whole."

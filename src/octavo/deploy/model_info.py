@@ -64,6 +64,8 @@ def planned(model: ModelInfo, name: str, scheme: Scheme | None, format: str, dty
 def _sizes(source: Source, family: Family) -> Counter[str] | None:
     """From the headers of a folder's safetensors. Without them, sizes come from the config."""
     entry, sizes = source.weights, Counter[str]()
+    if source.gguf:
+        return Counter(language=sum(tensor.nbytes for tensor in source.gguf.tensors.values()))
     if not entry or ".safetensors" not in entry or source.revision:
         return None
     try:

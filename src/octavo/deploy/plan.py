@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
+from octavo.checkpoint.gguf_folder import is_gguf_name
 from octavo.checkpoint.quant_config import FLOAT
 from octavo.checkpoint.source import Source, download, locate
 from octavo.deploy import advice, compatibility, findings, fit, model_info
@@ -148,7 +149,7 @@ def model_arguments(model: str | os.PathLike[str], source: Source) -> list[str]:
 
 def _open(model: str | os.PathLike[str]) -> tuple[Source, list[str]]:
     path = local_path(model)
-    if not path.is_file():
+    if not path.is_file() or is_gguf_name(path.name):
         source = locate(model)
         if source.revision:
             with suppress(OctavoError):  # Without them, the parsers go by the family.

@@ -12,6 +12,7 @@ from octavo.checkpoint.fingerprint import fingerprint
 from octavo.checkpoint.quant_config import is_quantized
 from octavo.checkpoint.source import Source, locate, refuse_adapter, weights_note
 from octavo.errors import OctavoError
+from octavo.families.layer_names import without_prefix
 from octavo.formats.catalogue import FORMATS
 from octavo.formats.format import Format
 from octavo.formats.opening import open_model
@@ -151,7 +152,7 @@ def _recorded_original(sources: list[Source]) -> Source:
     if len(originals) > 1:
         raise OctavoError(f"These were made from different originals: {', '.join(names)}. Choose one with --base.")
     [(name, revision)] = originals
-    if not revision and not Path(name).is_dir():
+    if not revision and not Path(name).exists():
         raise OctavoError(f"The original was {name}, which is not here. Say where it is with --base.")
     return locate(names[0])
 
@@ -160,7 +161,12 @@ def _require_same_shape(original: Model, other: Model) -> None:
     def shapes(model: Model) -> dict[str, list[int]]:
         # Experts may be stacked in one model and separate in the other.
         weights = model.skeleton.named_parameters(remove_duplicate=False)
-        return {name: list(value.shape) for name, value in weights if "experts." not in name and "pooler." not in name}
+        found = {name: list(value.shape) for name, value in weights if "experts." not in name and "pooler." not in name}
+        if bool(original.language) == bool(other.language):
+            return found
+        # GGUF and MLX hold only the language model of a wrapper.
+        towers = tuple(f"{tower}." for tower in model.towers)
+        return {without_prefix(name): shape for name, shape in found.items() if not name.startswith(towers)}
 
     before, after = shapes(original), shapes(other)
     if name := next((name for name in before | after if before.get(name) != after.get(name)), None):

@@ -282,9 +282,13 @@ def _read_layer(source: Source, store: Store, layer: str, scheme: Scheme) -> Non
     decoding.merge_layer(source, store, layer, _SUFFIXES, scheme, (n, k), weight)
 
 
+def _holds(scheme: Scheme) -> bool:
+    return not (scheme.act_order or scheme.prescaled or scheme.float_zeros or (scheme.microscaled and scheme.weight_only))
+
+
 FORMAT = Format(
     name="compressed-tensors",
-    holds=lambda scheme: not (scheme.act_order or scheme.prescaled),
+    holds=_holds,
     holds_mixes=True,
     holds_kv_scales=True,
     holds_stacks=True,

@@ -1,7 +1,7 @@
 """The record that describes a checkpoint format. Each format's module defines one, and `registry.py` names it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
@@ -72,12 +72,16 @@ class Format:
 
     # What it requires of the rounding.
     group_size: int | None = None  # its own size of group, which is then the default
+    # If a width does not take whole groups of that size, it gets this one, or else stays float. None: it is refused.
+    smallest_group_size: int | None = None
     embedding_scheme: Scheme | None = None  # if it always quantizes the embedding and the head
     scale_dtype: torch.dtype | None = None  # None: the model's
     loaders_cast_scales: bool = False  # to the model's dtype, whatever dtype they are stored in
     narrow_range: bool = False  # the largest weight maps to 127 instead of 127.5, as in the format's own tool
 
     writer: Writer = Writer(_not_written, _not_written)
+    # Whether it stores this float tensor with one added, which rounds it.
+    rounds_float: Callable[[Model, str], bool] = lambda model, key: False
     # For a compiler's input: each weight is stored as code times scale, so the checkpoint opens as a float model.
     stores_floats: bool = False
     # For a compiler that calibrates again: writes the calibration samples into the checkpoint's folder.
@@ -102,6 +106,14 @@ def loader_faults(format: Format, layout: Layout) -> dict[str, str]:
         faults["vllm"] = "it does not have this architecture"
     faults["sglang"] = faults["vllm"]  # Its layers and loaders are derived from vLLM's.
     return {name: fault for name, fault in faults.items() if fault and (name != "sglang" or name in format.loaders)}
+
+
+def fitted(format: Format, scheme: Scheme, width: int) -> Scheme | None:
+    """The scheme in groups that divide this width, or None if the format has none."""
+    sizes = (size for size in (scheme.group_size or 1, format.smallest_group_size) if size and width % size == 0)
+    if not (size := next(sizes, None)):
+        return None
+    return replace(scheme, group_size=size) if scheme.group_size else scheme
 
 
 def cache_keys(attention: str) -> tuple[str, str]:

@@ -1,7 +1,6 @@
 """GGUF with Q8_0 weights, for llama.cpp: one file, written a tensor at a time.
 
-The folder keeps config.json and the tokenizer's files, and the file lists the source's name for each tensor. With those
-Octavo reads its own GGUF back. It does not read other tools'.
+The folder keeps config.json and the tokenizer's files, and the file lists the source's name for each tensor.
 """
 
 import json
@@ -15,26 +14,17 @@ import numpy
 import torch
 from torch import Tensor
 
-from octavo.checkpoint.source import Source
-from octavo.checkpoint.store import Store, Stored
-from octavo.checkpoint.views import Quantized, transformed_view
-from octavo.errors import OctavoError, damaged, needs_extra, summary
-from octavo.formats import decoding, gguf_header, gguf_vocabulary, sharding
+from octavo.errors import needs_extra
+from octavo.formats import gguf_header, gguf_reader, gguf_vocabulary, sharding
 from octavo.formats.format import Format, Item, ItemReader, Writer
+from octavo.formats.gguf_reader import BLOCK, FLOATS, SCHEME, SOURCES
 from octavo.formats.layout import Layout
 from octavo.formats.sharding import Shard
 from octavo.models import architecture
 from octavo.models.model import Model
 from octavo.registry import GGUF_FILE
 from octavo.scheme import W8A16, Scheme
-from octavo.weight import QuantizedWeight
 
-# Each block of Q8_0 is a float16 scale, then this many codes.
-BLOCK = 32
-SCHEME = replace(W8A16, group_size=BLOCK)
-
-_SOURCES = "octavo.source_tensors"
-_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 # llama.cpp's name for each module of a block, without the prefix of the attention or the MLP.
 _NAMES = {
@@ -107,7 +97,7 @@ def _entries(layout: Layout) -> dict[str, _Entry]:
         elif len(stored.shape) == 1 or "gate_inp" in name:
             kind = "F32"
         else:
-            kind = next((kind for kind, dtype in _FLOATS.items() if dtype == stored.dtype), "F32")
+            kind = next((kind for kind, dtype in FLOATS.items() if dtype == stored.dtype), "F32")
         entry = _Entry([], stored.shape, kind, head_dim if re.search(r"attn_[qk]\.", name) else 0)
         entries.setdefault(name, entry).keys.insert(0, key)
     return dict(reversed(entries.items()))
@@ -139,7 +129,7 @@ def _write(layout: Layout, reader: ItemReader, path: Path) -> None:
     gguf_header.add(writer, model)
     gguf_vocabulary.add(writer, model, architecture.tokenizer(model.source))
     sources = {name: [_EXPERT.sub("*", entry.keys[0]), entry.shape, entry.head_dim] for name, entry in entries.items()}
-    writer.add_string(_SOURCES, json.dumps(sources))
+    writer.add_string(SOURCES, json.dumps(sources))
     for name, entry in entries.items():
         kind = gguf.GGMLQuantizationType[entry.type]
         shape = entry.shape
@@ -165,7 +155,7 @@ def _write(layout: Layout, reader: ItemReader, path: Path) -> None:
 
 def _bytes(item: Item, entry: _Entry) -> Tensor:
     if isinstance(item, Tensor):
-        rows = item.to(_FLOATS[entry.type]).reshape(len(item), -1).contiguous().view(torch.uint8)
+        rows = item.to(FLOATS[entry.type]).reshape(len(item), -1).contiguous().view(torch.uint8)
     else:
         codes = item.codes.view(torch.uint8).unflatten(1, (-1, BLOCK))
         scales = item.regrouped(BLOCK).scales.half()
@@ -176,40 +166,6 @@ def _bytes(item: Item, entry: _Entry) -> Tensor:
 def _interleave(rows: Tensor, runs: int, length: int) -> Tensor:
     """In each head, which is `runs` runs of `length` rows, take one row from each run in turn."""
     return rows.unflatten(0, (-1, runs, length)).transpose(1, 2).flatten(0, 2) if runs * length else rows
-
-
-def _read(source: Source, store: Store) -> Store:
-    path = source.folder / GGUF_FILE
-    with needs_extra("gguf", "Reading GGUF"):
-        import gguf
-    try:
-        reader = gguf.GGUFReader(path)
-    except Exception as error:  # The library checks little, so a truncated file can fail in any way.
-        raise damaged(path, summary(error)) from None
-    if _SOURCES not in reader.fields:
-        raise OctavoError(f"{path} is another tool's GGUF, which Octavo does not read. Run it with llama.cpp.")
-    sources, dtype = json.loads(reader.fields[_SOURCES].contents()), decoding.float_dtype(source)
-    store = {}
-    for tensor in (tensor for tensor in reader.tensors if tensor.name in sources):
-        pattern, shape, head_dim = sources[tensor.name]
-        count = int(tensor.n_elements) // math.prod(shape)
-        for expert in range(count):
-            key, start = pattern.replace("*", str(expert)), tensor.data_offset + expert * tensor.n_bytes // count
-            if tensor.tensor_type.name == "Q8_0":
-                blocks = Stored(path, key, (shape[0], shape[1] // BLOCK, BLOCK + 2), torch.uint8, start)
-                weight = partial(_read_q8_0, blocks, head_dim)
-                store[key] = Quantized(path, key, tuple(shape), dtype, None, scheme=SCHEME, weight=weight)
-            else:
-                stored = Stored(path, key, tuple(shape), _FLOATS[tensor.tensor_type.name], start)
-                deinterleave = partial(_interleave, runs=head_dim // 2, length=2)
-                store[key] = replace(transformed_view(stored, deinterleave, by_row=not head_dim), dtype=dtype)
-    return store
-
-
-def _read_q8_0(blocks: Stored, head_dim: int) -> QuantizedWeight:
-    rows = _interleave(blocks.read(), head_dim // 2, 2)
-    scales = rows[:, :, :2].contiguous().view(torch.float16)[:, :, 0]
-    return QuantizedWeight(rows[:, :, 2:].flatten(1).view(torch.int8), scales, SCHEME)
 
 
 FORMAT = Format(
@@ -225,5 +181,5 @@ FORMAT = Format(
     scale_dtype=torch.float16,
     writer=Writer(_shards, lambda layout, shard, reader: partial(_write, layout, reader)),
     loaders=("octavo", "llama.cpp"),
-    read=_read,
+    read=gguf_reader.read,
 )

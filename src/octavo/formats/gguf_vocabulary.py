@@ -6,24 +6,12 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from octavo.checkpoint.folder import read_optional_json
+from octavo.checkpoint.gguf_tokenizer import BYTE, CONTROL, NORMAL, PRE_TOKENIZERS, UNKNOWN, UNUSED, USER_DEFINED
 from octavo.formats.format import Json
 from octavo.models.model import Model
 from octavo.util.files import read_json
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
-
-_START, _END = r"[^\r\n\p{L}\p{N}]?", r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-_WORDS, _PUNCTUATION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|" + _START + r"\p{L}+|", r"| ?[^\s\p{L}\p{N}]+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED = f"{_START}{_UPPER}*{_LOWER}+|{_START}{_UPPER}+{_LOWER}*|"
-# llama.cpp's name for each sequence of pre-tokenizer steps, given by their regex or else their type.
-_PRE_TOKENIZERS = {
-    ("ByteLevel",): "gpt-2",
-    ("Digits", "ByteLevel"): "smollm",
-    (_WORDS + r"\p{N}" + _PUNCTUATION + r"[\r\n]*" + _END,): "qwen2",
-    (_WORDS + r"\p{N}{1,3}" + _PUNCTUATION + r"[\r\n]*" + _END,): "llama-bpe",
-    (_CASED + r"\p{N}" + _PUNCTUATION + r"[\r\n/]*" + _END,): "tekken",
-}
+_NAMES = {steps: name for name, steps in PRE_TOKENIZERS.items()}
 
 
 def tokenizer_json(model: Model, tokenizer: PreTrainedTokenizerBase) -> Json:
@@ -45,7 +33,7 @@ def pre_tokenizer_name(spec: Json) -> str | None:
     if any(step.get("add_prefix_space") or step.get("individual_digits") is False for step in steps):
         return None
     splits = (step.get("pattern", {}).get("Regex") or step.get("type") for step in steps if step.get("use_regex", True))
-    name = _PRE_TOKENIZERS.get(tuple(splits))
+    name = _NAMES.get(tuple(splits))
     # dbrx has the same regex, but applies the merges even to a word that is in the vocabulary.
     return "dbrx" if name == "llama-bpe" and not spec["model"].get("ignore_merges") else name
 
@@ -59,13 +47,13 @@ def add(writer: Any, model: Model, tokenizer: PreTrainedTokenizerBase) -> None:
 
     def token_type(token_id: int) -> int:
         if sentencepiece and token_id == tokenizer.unk_token_id:
-            return _UNKNOWN
+            return UNKNOWN
         if token_id in added:
-            return _CONTROL if added[token_id].special else _USER_DEFINED
+            return CONTROL if added[token_id].special else USER_DEFINED
         if token_id not in texts:
-            return _UNUSED
+            return UNUSED
         is_byte = len(texts[token_id]) == 6 and texts[token_id].startswith("<0x")
-        return _BYTE if sentencepiece and is_byte else _NORMAL
+        return BYTE if sentencepiece and is_byte else NORMAL
 
     tokens = [texts.get(token_id, f"[PAD{token_id}]") for token_id in range(size)]
     writer.add_tokenizer_model("llama" if sentencepiece else "gpt2")

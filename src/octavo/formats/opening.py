@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from octavo.checkpoint import kinds, quant_config
+from octavo.checkpoint import declared_schemes, kinds, quant_config
 from octavo.checkpoint.encoded_stacks import EncodedStack
 from octavo.checkpoint.source import Source, fetch, refuse_adapter
 from octavo.checkpoint.store import Store, open_store
@@ -54,8 +54,11 @@ def open_model(
 def download(source: Source) -> tuple[Source, Store]:
     """The model on disk, and the tensors in its safetensors or pickle files."""
     format = catalogue.declared_format(source)
-    if format and not quant_config.is_gguf(source):
-        catalogue.decode(format, source, {})  # What the config alone rules out is refused before any download.
+    # What the config or the header alone rules out is refused before any download.
+    if source.gguf:
+        declared_schemes.require_q8_0(source.gguf, source.name)
+    elif format and not quant_config.is_gguf(source):
+        catalogue.decode(format, source, {})
     source = fetch(source)
     return source, {} if quant_config.is_gguf(source) else open_store(source.folder)
 

@@ -28,15 +28,20 @@ def safetensors_writer(
     header: Callable[[Layout], dict[str, str]] = lambda layout: {},
     stem: str = "model",
     nbytes: Callable[[Layout, str], int] = sharding.tensor_bytes,
+    whole_blocks: bool = False,
 ) -> Writer:
-    """`describe` gives the format's JSON files from the written tensors, and `header` every shard's metadata."""
+    """`describe` gives the format's JSON files from the written tensors, and `header` every shard's metadata.
+
+    With `whole_blocks`, `encode` gets all of a block's experts at once, and may copy them twice.
+    """
 
     def shards(layout: Layout) -> list[Shard]:
-        groups = sharding.split(sharding.unit_sizes(layout, nbytes))
+        groups = sharding.split(sharding.unit_sizes(layout, nbytes, whole_blocks))
         planned = []
         for number, sizes in enumerate(groups, 1):
             position = f"-{number:05}-of-{len(groups):05}" if len(groups) > 1 else ""
-            planned.append(sharding.shard_of(f"{stem}{position}.safetensors", sizes, sum(sizes.values())))
+            peak = sum(sizes.values()) + (2 * max(sizes.values()) if whole_blocks else 0)
+            planned.append(sharding.shard_of(f"{stem}{position}.safetensors", sizes, peak))
         return planned
 
     def prepare(layout: Layout, shard: Shard, reader: ItemReader) -> Save:

@@ -84,7 +84,8 @@ def _prepare(original: Model, recipe: Recipe) -> Job:
         raise OctavoError(f"No linear layer in the blocks of {model.source.name} is quantized. Quantize the original.")
     if format.holds_unused:
         refuse_unexpected_tensors(model)
-    outside = outer_layers.kept(model, format, [table for table in tables if table in included], layers.values())
+    tables = [table for table in tables if table in included or format.embedding_scheme]
+    outside = outer_layers.kept(model, format, tables, layers.values())
     schemes, layers = {layer.scheme for layer in layers.values()}, layers | {layer.key: layer for layer in outside}
     layout = Layout(model, layers, cache)
     require_fit(format, schemes, cache, layout)

@@ -89,6 +89,8 @@ def _by_reason(
         if module in quantizable:
             if budget and fused_group(module) in budget.moved:
                 return OVER_BUDGET
+            if (size := job.format.smallest_group_size) and quantizable[module].shape[1] % size:
+                return f"groups of {size} do not divide its input"
             if not recipe or (kept_codes and not recipe.ignore):
                 return FLOAT_IN_SOURCE
             return IGNORED if recipe.ignore else "the release that quantized the model left it in float"

@@ -133,7 +133,7 @@ def identity(job: Job, portable: bool = False) -> str:
     If `portable`, copies of the model and the texts on other machines give the same digest. Otherwise the files' times
     count too, because the fingerprint of a large model is taken from a sample.
     """
-    files = [] if portable else [(path, path.stat()) for path in weight_paths(job.model)]
+    files = [] if portable else [(path.resolve(), path.stat()) for path in weight_paths(job.model)]
     texts = [job.calibration, job.budget.ranking, job.budget.stopping] if job.budget else [job.calibration]
     parts = (
         [version(name) for name in ("octavo", "torch", "transformers")],

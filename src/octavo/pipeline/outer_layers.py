@@ -11,7 +11,7 @@ from torch import nn
 
 from octavo.checkpoint.views import Quantized
 from octavo.families.layer_names import draft_head
-from octavo.formats.format import Format, Table
+from octavo.formats.format import Format, Table, fitted
 from octavo.formats.layout import Layer
 from octavo.manifest import Skipped
 from octavo.models.model import Model, is_tied, untied, unused
@@ -70,8 +70,8 @@ def table_layers(model: Model, format: Format, chosen: Iterable[Table], ignored:
     layers = {}
     for module, key in keys.items():
         rows, columns = model.store[key].shape
-        scheme = format.embedding_scheme or _table_scheme(columns)
-        if key not in ignored_keys and columns % (scheme.group_size or 1) == 0:
+        scheme = fitted(format, format.embedding_scheme or _table_scheme(columns), columns)
+        if key not in ignored_keys and scheme:
             dtype = format.scale_dtype or model.dtype
             layers[key] = Layer(module, key.removesuffix(".weight"), (rows, columns), dtype, False, scheme)
     return [layers[key] for key in sorted(layers)]

@@ -18,7 +18,10 @@ def make_loadable(job: Job, folder: Path) -> None:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         copy_without_bom(path, folder / name)
     files = job.format.writer.metadata(job.layout, [folder / shard.file for shard in job.shards])
-    files["config.json"] = _config(job) | files.get("config.json", {})
+    config, added = _config(job), files.get("config.json", {})
+    files["config.json"] = config | added
+    if "text_config" in config.keys() & added.keys():
+        files["config.json"]["text_config"] = config["text_config"] | added["text_config"]
     for name, value in files.items():
         write_json(folder / name, value)
     if job.format.write_samples and job.calibration:

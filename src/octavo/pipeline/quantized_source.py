@@ -63,6 +63,8 @@ def keeps_codes(recipe: Recipe, stored: Scheme | None) -> bool:
     wanted = replace(wanted, group_size=wanted.group_size or catalogue.FORMATS[recipe.format].group_size)
     if not stored or stored.prescaled or _grid(stored) != _grid(wanted) or recipe.rotate != "none" or recipe.max_kl or recipe.smooth:
         return False
+    if stored.float_zeros and not catalogue.FORMATS[recipe.format].holds(stored):
+        return False
     # Activations that become int8 need smoothing, and weights without zero points.
     gains_int8 = wanted.base == W8A8 and stored.base != W8A8
     return not gains_int8 or (recipe.smooth is False and not stored.asymmetric_weights)

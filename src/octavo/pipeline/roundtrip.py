@@ -2,14 +2,16 @@
 
 import hashlib
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from octavo.checkpoint.store import Stored
-from octavo.checkpoint.views import Quantized
+from octavo.checkpoint.views import Quantized, transformed_view
 from octavo.errors import InternalError, VerdictError
+from octavo.formats.catalogue import FORMATS
 from octavo.models.model import Model
 from octavo.weight import QuantizedWeight
 
@@ -23,8 +25,11 @@ def compare(before: Model, after: Model, layers: Collection[str], done: Callable
     digest = hashlib.sha256()
     codes = scales = scales_rounded = 0
     scale_change = weight_change = 0.0
+    # A format with names of its own reads back under the usual ones, which need not be the source's.
+    renamed = {key: after.stored(name) for name, key in before.stored_as.items() if name in after.stored_as}
+    written = renamed | after.store
     for key in layers:
-        old, new = _matching_weights(key, before.store[key], after.store.get(key))
+        old, new = _matching_weights(key, before.store[key], written.get(key))
         digest.update(new.codes.contiguous().view(torch.uint8).numpy().data)
         expected = old.scales.float()
         changes = (new.scales.float() - expected).abs()
@@ -45,7 +50,9 @@ def compare(before: Model, after: Model, layers: Collection[str], done: Callable
     loaded = set(before.stored_as.values())
     for key, stored in before.store.items():
         must_match = key not in layers and (key in loaded or key in after.store)
-        if must_match and not _same_floats(stored, after.store.get(key)):
+        if must_match and FORMATS[after.format or ""].rounds_float(before, key):
+            stored = transformed_view(stored, partial(_rounded_around_one, stored.dtype), by_row=True)
+        if must_match and not _same_floats(stored, written.get(key)):
             raise _changed(key)
     return {
         "codes": codes,
@@ -68,6 +75,10 @@ def _matching_weights(key: str, before: Stored, after: Stored | None) -> tuple[Q
     if not all(_equal(getattr(old, name), getattr(new, name)) for name in ("zeros", "input_scale", "input_zero")):
         raise _changed(key)
     return old, new
+
+
+def _rounded_around_one(dtype: torch.dtype, values: Tensor) -> Tensor:
+    return (values.to(dtype) + 1).float() - 1
 
 
 def _equal(a: Tensor | None, b: Tensor | None) -> bool:

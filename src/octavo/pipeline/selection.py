@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import defaultdict
 from dataclasses import replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -10,6 +11,7 @@ from octavo.errors import OctavoError, abbreviate
 from octavo.families.layer_names import fused_group, is_routed
 from octavo.formats import block_shapes
 from octavo.formats.catalogue import FORMATS
+from octavo.formats.format import Format, fitted
 from octavo.formats.layout import Layer, block_layers
 from octavo.models.experts import Experts, SharedExperts
 from octavo.models.model import Model
@@ -52,6 +54,11 @@ def choose(model: Model, structure: Structure, recipe: Recipe, keeps_codes: bool
         return layers, notes
     if scheme.block_rows:
         _require_whole_blocks(layers)
+    elif format.smallest_group_size and scheme.group_size == format.group_size:
+        layers, misfits = _fit_groups(format, layers)
+        if misfits:
+            size = format.smallest_group_size
+            notes.append(f"Left in float, because groups of {size} do not divide their inputs: {abbreviate(misfits)}.")
     # Where a format's own group size does not fit, the format names the remedies.
     elif scheme.group_size and scheme.group_size != format.group_size:
         _require_divisible(layers, scheme)
@@ -102,6 +109,20 @@ def _matching_modules(model: Model, pattern: str) -> set[str]:
             "matched from the start of the name."
         )
     return modules
+
+
+def _fit_groups(format: Format, layers: list[Layer]) -> tuple[list[Layer], list[str]]:
+    """The layers in groups that divide their widths, and those that no group fits. Fused layers share a scheme."""
+    widths: dict[str, int] = defaultdict(int)
+    for layer in layers:
+        widths[fused_group(layer.module)] = math.gcd(widths[fused_group(layer.module)], layer.shape[1])
+    schemes = [(layer, fitted(format, layer.scheme, widths[fused_group(layer.module)])) for layer in layers]
+    if not (fitting := [replace(layer, scheme=scheme) for layer, scheme in schemes if scheme]):
+        raise OctavoError(
+            f"{format.name} needs input widths that {format.smallest_group_size} divides, and no layer has one. Use "
+            "--format compressed-tensors."
+        )
+    return fitting, [layer.module for layer, scheme in schemes if not scheme]
 
 
 def _require_whole_blocks(layers: list[Layer]) -> None:
