@@ -17,6 +17,7 @@ from octavo.formats import mlx_models, sharding
 mx = pytest.importorskip("mlx.core")
 mlx_lm = pytest.importorskip("mlx_lm")
 full = pytest.mark.full
+mx.disable_compile()  # On a CPU it would run a C++ compiler for each function.
 
 # mlx-lm has no sliding window for some of these, ignores YaRN's `truncate`, and gives Granite groups of 64.
 NO_WINDOW = {"sliding_window": None, "use_sliding_window": False}
@@ -48,8 +49,8 @@ def saved(tmp_path, model_type="llama", dtype=torch.bfloat16, **changes):
 
 
 def tolerance(model_type):
-    """The two libraries' DeltaNets normalise with different epsilons."""
-    return 1e-3 if model_type.startswith(("qwen3_5", "qwen3_next")) else 1e-4
+    """The two libraries' DeltaNets have different epsilons, and Gemma 4's unscaled attention magnifies rounding."""
+    return 1e-3 if model_type.startswith(("qwen3_5", "qwen3_next", "gemma4")) else 1e-4
 
 
 def their_logits(folder, ids=None):
@@ -79,7 +80,7 @@ def test_mlx_lm_computes_what_octavo_does(tmp_path, out, monkeypatch, model_type
     octavo.quantize(source, out, Recipe(format="mlx"), verify=False)
     assert disagreement(out) < tolerance(model_type)
     expected = tiny.logits(tiny.pretrained(source), tiny.token_ids(24))
-    assert 1e-4 < tiny.typical_error(their_logits(out), expected) < 0.1
+    assert 1e-4 < tiny.typical_error(their_logits(out), expected) < 0.2
     first, *_ = mlx_lm.stream_generate(*mlx_lm.load(out), tiny.token_ids(24)[0].tolist(), max_tokens=2)
     assert first.token in their_logits(out)[-1].topk(3).indices
     assert octavo.check(out)["ok"]

@@ -92,8 +92,7 @@ def config(model: Gguf, readers: Mapping[str, Read], label: str) -> Json:
     }
     result |= _rope(stated, result, vector)
     if experts and name.startswith("qwen"):
-        dense = [index for index in range(blocks) if f"blk.{index}.ffn_down.weight" in tensors]
-        result |= {"num_experts": experts, "norm_topk_prob": name != "qwen2moe", "mlp_only_layers": dense}
+        result |= {"num_experts": experts, "norm_topk_prob": name != "qwen2moe"}
     elif experts:
         result["num_local_experts"] = experts
     if name.startswith("gemma"):
@@ -139,7 +138,7 @@ def _rope(stated: Json, config: Json, vector: Vector) -> Json:
 
 def _llama3(divisors: list[float], theta: float) -> Json:
     """The file has only what each frequency is divided by. These are the settings that give the same divisors."""
-    factor, low, high = max(divisors), 1.0, 4.0
+    factor, low, high = round(max(divisors), 4), 1.0, 4.0
     wavelengths = [2 * math.pi * theta ** (index / len(divisors)) for index in range(len(divisors))]
 
     def divisor(context: int, wavelength: float) -> float:
@@ -150,7 +149,7 @@ def _llama3(divisors: list[float], theta: float) -> Json:
     solved = [
         round(wavelength * (low + (high - low) * (factor / value - 1) / (factor - 1)))
         for value, wavelength in zip(divisors, wavelengths, strict=True)
-        if 1 < value < factor
+        if 1.001 < value < 0.999 * factor
     ]
     for context in (8192, *solved[:1]):
         pairs = zip(divisors, wavelengths, strict=True)

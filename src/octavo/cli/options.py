@@ -24,7 +24,7 @@ OVERWRITE_HELP = "Replace the checkpoint in DIR. Other files there are kept."
 JSON_HELP = "Print one JSON object on standard output."
 OUT = Option("--out", "-o", metavar="DIR", help="The folder to write.")
 
-Checkpoint = Annotated[str, Argument(metavar="CHECKPOINT", help="A quantized model, as a folder or a Hub id.")]
+Checkpoint = Annotated[str, Argument(metavar="CHECKPOINT", help="A quantized model, as a folder, GGUF file or Hub id.")]
 VllmFlags = Annotated[list[str] | None, Argument(metavar="[-- VLLM_FLAGS]", help="Flags to pass on to vLLM.")]
 Json = Annotated[bool, Option("--json", help=JSON_HELP)]
 Device = Annotated[str, Option(metavar="DEVICE", help=DEVICE_HELP, show_default=False)]

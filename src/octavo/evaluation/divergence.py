@@ -27,11 +27,12 @@ def compare(
     """
     model, count = walkers[0].model, rows_at_once(walkers[0].model)
     slices: list[dict[str, list[Tensor]]] = [defaultdict(list) for _ in walkers]
+    tokens = min(walker.model.head_rows for walker in walkers)  # A model may lack the original's rows of padding.
     for start in range(0, len(features[0]), count):
         rows = slice(start, start + count)
         step("Comparing predictions", len(features[0][rows]) * len(walkers) * model.parameter_count(model.head or ""))
         for index, (walker, figures) in enumerate(zip(walkers, slices, strict=True)):
-            actual = walker.logits(features[index][rows]).log_softmax(1)
+            actual = walker.logits(features[index][rows])[:, :tokens].log_softmax(1)
             if next_tokens is not None:
                 figures["nll"].append(-actual.gather(1, next_tokens[rows, None])[:, 0])
             if index == 0:

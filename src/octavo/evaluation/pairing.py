@@ -169,6 +169,10 @@ def _require_same_shape(original: Model, other: Model) -> None:
         return {without_prefix(name): shape for name, shape in found.items() if not name.startswith(towers)}
 
     before, after = shapes(original), shapes(other)
+    if other.source.gguf and other.skeleton.config.model_type == "gemma3_text":
+        # llama.cpp's converter drops the rows of padding after the vocabulary.
+        for shape in (shape for shape in before.values() if shape == [original.vocab_size, original.hidden_size]):
+            shape[0] = min(shape[0], other.vocab_size)
     if name := next((name for name in before | after if before.get(name) != after.get(name)), None):
         raise OctavoError(
             f"{other.source.name} was not made from {original.source.name}: {name} is {after.get(name, 'missing')} in "

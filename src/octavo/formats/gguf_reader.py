@@ -57,6 +57,7 @@ _DELTA_NET = {
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
 }
+_FUSED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
 _OTHER_MODULES = {
     **dict.fromkeys(("gemma2", "gemma3_text"), _GEMMA),
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), _DELTA_NET),
@@ -92,7 +93,7 @@ def read(source: Source, store: Store) -> Store:
     declared_schemes.require_q8_0(model, source.name)
     gguf_file.require_whole(model, source.folder)
     own, store = json.loads(model.metadata.get(SOURCES, "{}")), {}
-    for name, tensor in model.tensors.items():
+    for name, tensor in (part for named in model.tensors.items() for part in _unfused(source.config, *named)):
         if name in own:
             key, shape, head_dim = own[name]
             place = _Place(key, tuple(shape), _halves(tensor, head_dim) if head_dim else None)
@@ -107,6 +108,19 @@ def read(source: Source, store: Store) -> Store:
             part = replace(tensor, offset=tensor.offset + expert * tensor.nbytes // count)
             store[place.key.replace("*", str(expert))] = _view(source, name, part, place, expert)
     return store
+
+
+def _unfused(config: Json, name: str, tensor: GgufTensor) -> list[tuple[str, GgufTensor]]:
+    """Recent converters join the layers of Qwen3.5's DeltaNet that share their input."""
+    if not (fused := next((kind for kind in _FUSED if f".{kind}." in name), None)):
+        return [(name, tensor)]
+    last = config["linear_num_value_heads"] * (config["linear_value_head_dim"] if fused.startswith("attn") else 1)
+    if (first := tensor.shape[0] - last) < 1:
+        raise _misshapen(name, tensor)
+    size, rest = tensor.nbytes // tensor.shape[0], tensor.shape[1:]
+    top = replace(tensor, shape=(first, *rest), nbytes=first * size)
+    bottom = replace(tensor, shape=(last, *rest), nbytes=last * size, offset=top.offset + top.nbytes)
+    return [(name.replace(fused, kind), part) for kind, part in zip(_FUSED[fused], (top, bottom), strict=True)]
 
 
 def _misshapen(name: str, tensor: GgufTensor) -> Exception:

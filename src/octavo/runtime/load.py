@@ -29,7 +29,7 @@ from octavo.util.progress import log
 def load(checkpoint: str | os.PathLike[str], device: str | torch.device = "auto") -> PreTrainedModel:
     """A transformers model whose linear layers stay 8-bit and run on Octavo's kernels.
 
-    `checkpoint` is a folder or a Hub id, in any format that Octavo reads.
+    `checkpoint` is a folder, a GGUF file or a Hub id, in any format that Octavo reads.
     `device` is auto, cpu or cuda[:N]. Activations are float32 on the CPU, and of the checkpoint's dtype on a GPU.
     """
     device = devices.choose(device)
