@@ -49,7 +49,8 @@ def comparing(original: Model, checkpoints: list[Model], samples: list[list[int]
             layer_errors: dict[str, float | None] = {}
 
             def compare(layer: str, actual: Tensor) -> None:
-                if any(f"{quantized}.".startswith(f"{name}.{layer}.") for quantized in checkpoint.substitutes):
+                prefix = f"{checkpoint.blocks[index]}.{layer}."
+                if any(f"{quantized}.".startswith(prefix) for quantized in checkpoint.substitutes):
                     layer_errors[layer] = _error(_rows(actual, mask), expected[layer], rotation, fit_widths.get(layer))
 
             quantized_block = load_block(checkpoint, index)
@@ -79,7 +80,7 @@ def worst_block(original: Model, checkpoint: Model, samples: Samples) -> Block:
 def _residual_rotation(original: Model, checkpoint: Model) -> Tensor | None:
     """The rotation from the original's residual stream to the checkpoint's, if any, by orthogonal Procrustes."""
     tables = [model.stored(f"{model.embedding}.weight") for model in (original, checkpoint)]
-    count, width = tables[0].shape
+    count, width = min(table.shape for table in tables)
     rows = list(range(0, count, max(1, count // (ROWS_PER_COLUMN * width))))
     before, after = (table.take(rows).float().to(original.device) for table in tables)
     if not (after - before).norm() > TOLERANCE * before.norm() or not after.isfinite().all():
