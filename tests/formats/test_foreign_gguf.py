@@ -116,9 +116,11 @@ def test_what_cannot_be_read_is_named(file, old, new, saying):
         octavo.load(file)
 
 
-def test_fewer_bits_are_refused(made, file, out):
+def test_fewer_bits_are_only_sized(made, file, out):
     shape = (96).to_bytes(8, "little") + (64).to_bytes(8, "little")
     edit(file, shape + bytes([gguf.GGMLQuantizationType.Q8_0]), shape + bytes([gguf.GGMLQuantizationType.Q4_0]))
+    planned, stored = octavo.plan(file, "L4"), sum(tensor.n_bytes for tensor in gguf.GGUFReader(file).tensors)
+    assert (planned["scheme"], planned["weights_bytes"]) == ("4-bit", stored)
     for call in (
         lambda: octavo.load(file),
         lambda: octavo.check(file),
@@ -214,7 +216,7 @@ def test_smollm_through_llama_cpps_programs(tmp_path):
     ids = torch.tensor([reference.apply_chat_template(chat)["input_ids"]])
     assert ours.apply_chat_template(chat)["input_ids"] == ids[0].tolist()
     assert tiny.kl(tiny.logits(tiny.pretrained(original), ids), tiny.logits(model, ids)) < 0.005
-    for path, saying in (wide, "in BF16, is 16-bit"), (narrow, "Q4_0 in .* is 4-bit"):
+    for path, saying in (wide, "BF16 in .* is 16-bit"), (narrow, "Q4_0 in .* is 4-bit"):
         with pytest.raises(OctavoError, match=saying):
             octavo.load(path)
     shutil.rmtree(tmp_path)

@@ -168,8 +168,10 @@ def test_mxfp8_is_read_as_weights_alone_and_is_not_written(original, tmp_path, o
         octavo.quantize(original(), tmp_path / "other", Recipe(format="mlx", scheme="mxfp8"))
 
 
-def test_four_bits_are_refused(original, out):
+def test_four_bits_are_only_sized(original, out):
     their_conversion(original(), out, q_bits=4)
+    planned, stored = octavo.plan(out, "L4"), sum(value.nbytes for value in tiny.tensors(out).values())
+    assert (planned["scheme"], planned["weights_bytes"]) == ("4-bit", stored)
     for call in octavo.load, octavo.check:
         with pytest.raises(OctavoError, match="4-bit, and Octavo takes only 8-bit"):
             call(out)

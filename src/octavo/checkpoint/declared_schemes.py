@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from octavo.checkpoint import mlx_config
-from octavo.checkpoint.gguf_file import Gguf
+from octavo.checkpoint.gguf_file import Gguf, bits_of
 from octavo.checkpoint.quant_config import FLOAT, config, format_name, malformed, not_8_bit, unreadable
 from octavo.checkpoint.source import Source
 from octavo.registry import ASCEND_DESCRIPTION, FORMATS
@@ -101,16 +101,11 @@ def group_scheme(group: Mapping[str, Any]) -> Scheme:
 
 
 def require_q8_0(model: Gguf, name: str) -> None:
-    sizes = Counter[str]()
-    for tensor in model.tensors.values():
-        sizes[tensor.type] += tensor.nbytes
-    usual = [kind for kind, _ in sizes.most_common()]
-    if other := next((kind for kind in usual if kind not in ("Q8_0", "F32", "F16", "BF16")), None):
-        example = next(key for key, tensor in model.tensors.items() if tensor.type == other)
-        bits = re.search(r"\d+", other)
-        raise not_8_bit(f"{name}, with {other} in {example[:200]},", bits[0] if bits else "not 8")
-    if "Q8_0" not in sizes:
-        raise not_8_bit(f"{name}, a GGUF in {usual[0]},", usual[0].lstrip("BF"))
+    if (kind := model.main_type) != "Q8_0":
+        example = next(key for key, tensor in model.tensors.items() if tensor.type == kind)
+        if bits_of(kind) == 8:
+            raise unreadable(f"{kind} in {example[:200]}")
+        raise not_8_bit(f"{name}, with {kind} in {example[:200]},", bits_of(kind))
 
 
 def mlx_scheme(source: Source, settings: Mapping[str, Any]) -> Scheme:

@@ -4,7 +4,9 @@ The gguf library reads only local files, takes seconds for a vocabulary, and doe
 """
 
 import math
+import re
 import struct
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,6 +40,19 @@ class Gguf:
     files: tuple[str, ...]
     metadata: dict[str, Any]
     tensors: dict[str, GgufTensor]
+
+    @property
+    def main_type(self) -> str:
+        """The most used of the types other than Q8_0 and floats; or else Q8_0, if any tensor has it; or else a float."""
+        sizes = Counter[str]()
+        for tensor in self.tensors.values():
+            sizes[tensor.type] += tensor.nbytes
+        return max(sizes, key=lambda kind: (kind not in ("F32", "F16", "BF16"), kind != "Q8_0", sizes[kind]))
+
+
+def bits_of(kind: str) -> int:
+    """Every type has them in its name, as Q4_K and BF16 do."""
+    return int(re.findall(r"\d+", kind)[0])
 
 
 class _Cursor:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from octavo.checkpoint import declared_schemes, quant_config
+from octavo.checkpoint.gguf_file import bits_of
 from octavo.checkpoint.source import Source
 from octavo.deploy import stored_names
 from octavo.deploy.shape import Linear, Shape
@@ -106,6 +107,8 @@ def _finder(listing: Listing, floats: list[str]) -> Callable[[list[str], Storage
 
 def _foreign(source: Source) -> Listing:
     """Empty if the config does not give the number of bits."""
+    if source.gguf:
+        return {_REST: Foreign(bits_of(source.gguf.main_type))}
     if ASCEND_DESCRIPTION in source.listed:
         types = read_json(source.folder / ASCEND_DESCRIPTION).items()
         widths = ((name, re.match(r"W(\d)A", str(kind))) for name, kind in types if name.endswith(".weight"))
