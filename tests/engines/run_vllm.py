@@ -2,7 +2,8 @@
 
 usage: run_vllm.py REQUESTS.json, a list of {"model", "prompt", "plugin", "options", "answer", "log"}.
 Each result goes to its "answer" file, and vLLM's output to its "log". With "cache_scales", the answer also has the
-scales that each attention layer loaded.
+scales that each attention layer loaded, and with "draft", the draft head's logits after the prompt. With "layers",
+it names the layers that vLLM built in 8 bits. "tokens" is how many to generate.
 """
 
 import fcntl
@@ -13,6 +14,7 @@ import socket
 import struct
 import sys
 from pathlib import Path
+from unittest import mock
 
 LOOPBACK_ONLY = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -64,11 +66,47 @@ def cache_scales(model):
     ]
 
 
+def quantized_layers(model):
+    """By vLLM's names. It builds the towers that it is told not to use, but keeps them out of the model's tree."""
+    unused = [vars(part)["module"] for part in model.modules() if type(part).__name__ == "StageMissingLayer"]
+    layers = (layer for part in (model, *unused) for layer in part.modules())
+    scaled = (layer for layer in layers if any("weight_scale" in name for name in layer._parameters))
+    return [vars(layer).get("prefix") or vars(layer).get("layer_name") or type(layer).__name__ for layer in scaled]
+
+
+def load_cache_scales_always():
+    """Outside compressed-tensors, vLLM drops them unless the cache is FP8, which on a CPU needs AVX-512."""
+    from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
+
+    process = BaseKVCacheMethod.process_weights_after_loading
+
+    def as_if_fp8(method, layer):
+        with mock.patch.object(layer, "kv_cache_dtype", "fp8"):
+            process(method, layer)
+
+    BaseKVCacheMethod.process_weights_after_loading = as_if_fp8
+
+
+def watch_draft(worker):
+    """Returns a list that receives the draft head's logits at each step."""
+    model, steps = worker.model_runner.drafter.model, []
+    compute = model.compute_logits
+
+    def recorded(*arguments, **options):
+        steps.append(compute(*arguments, **options))
+        return steps[-1]
+
+    model.compute_logits = recorded
+    return steps
+
+
 def run(vllm, request):
     with Path(request["log"]).open("w") as log:
         for stream in 1, 2:
             os.dup2(log.fileno(), stream)
     os.environ["OCTAVO_VLLM_PLUGIN"] = str(int(request["plugin"]))
+    if request.get("cache_scales"):
+        load_cache_scales_always()
     engine = vllm.LLM(request["model"], **SMALL | request["options"])
     prompt = request["prompt"]
     if isinstance(prompt, dict):
@@ -83,10 +121,15 @@ def run(vllm, request):
     elif request["options"].get("runner") == "pooling":
         answer = {"embedding": engine.embed({"prompt_token_ids": prompt})[0].outputs.embedding}
     else:
-        sampling = vllm.SamplingParams(temperature=0, prompt_logprobs=0)
+        sampling = vllm.SamplingParams(temperature=0, prompt_logprobs=0, max_tokens=request.get("tokens", 16))
+        (draft_steps,) = engine.collective_rpc(watch_draft) if request.get("draft") else [None]
         (result,) = engine.generate({"prompt_token_ids": prompt}, sampling)
         logprobs = [step[token].logprob for token, step in zip(prompt[1:], result.prompt_logprobs[1:], strict=True)]
         answer = {"text": result.outputs[0].text, "logprobs": logprobs}
+        if request.get("layers"):
+            (answer["layers"],) = engine.apply_model(quantized_layers)
+        if draft_steps:
+            answer["draft"] = draft_steps[0][0].tolist()
         if request.get("cache_scales"):
             (answer["cache_scales"],) = engine.apply_model(cache_scales)
     Path(request["answer"]).write_text(json.dumps(answer))

@@ -3,24 +3,33 @@
 from typing import Any
 
 import torch
-from vllm.model_executor.kernels.linear import register_linear_kernel
+from vllm.model_executor.kernels.linear import _POSSIBLE_FP8_BLOCK_KERNELS, register_linear_kernel
 from vllm.model_executor.layers.linear import LinearBase, register_weight_loader_v2_supported_method
-from vllm.model_executor.layers.quantization import auto_gptq, register_quantization_config
+from vllm.model_executor.layers.quantization import auto_gptq, fp8, modelopt, register_quantization_config
 from vllm.model_executor.layers.quantization.compressed_tensors import schemes
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 from vllm.model_executor.layers.quantization.inc import INCConfig
 from vllm.model_executor.layers.quantization.utils.gptq_utils import get_linear_quant_method
+from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 from vllm.platforms import PlatformEnum
 
 from octavo.kernels import dispatch
-from octavo.vllm_plugin import float_layers, linear, moe
+from octavo.vllm_plugin import embedding, float_layers, linear, moe
 
 
 def register() -> None:
     register_linear_kernel(linear.OctavoW8A16Kernel, PlatformEnum.CPU, "mp")
-    register_weight_loader_v2_supported_method(linear.OctavoGPTQMethod)
+    register_linear_kernel(linear.OctavoGroupedFP8Kernel, PlatformEnum.CPU, "mxfp8")
+    # vLLM has no hook for this list. Its own kernels, which need AMX, stay first.
+    _POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CPU].append(linear.OctavoGroupedFP8Kernel)
+    for method in linear.OctavoGPTQMethod, linear.OctavoFP8Method, linear.OctavoModelOptMethod:
+        register_weight_loader_v2_supported_method(method)
     register_quantization_config("compressed-tensors")(CompressedTensors)
     register_quantization_config("inc")(AutoRound)
+    register_quantization_config("fp8")(FP8)
+    register_quantization_config("modelopt")(ModelOptFP8)
+    for name in "modelopt_mxfp8", "mxfp8":
+        register_quantization_config(name)(ModelOptMXFP8)
     for name in "auto_gptq", "gptq", "gptq_marlin":
         register_quantization_config(name)(GPTQ)
 
@@ -39,7 +48,10 @@ class CompressedTensors(CompressedTensorsConfig):
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         if moe.is_supported(layer, biases=True) and (method := self._experts(layer, prefix)):
             return method
-        return float_layers.method_for(layer, super().get_quant_method(layer, prefix))
+        stock = super().get_quant_method(layer, prefix)
+        if type(stock) is embedding.CompressedTensorsEmbeddingWNA16Int and stock.num_bits == 8:
+            return embedding.OctavoEmbedding(self.get_scheme_dict(layer, prefix)["weights"])
+        return float_layers.method_for(layer, stock)
 
     def _experts(self, layer: Any, prefix: str) -> Any:
         self._add_fused_moe_to_target_scheme_map()
@@ -53,12 +65,48 @@ class CompressedTensors(CompressedTensorsConfig):
         if inputs is None and weights.type == "int" and gate["format"] == "pack-quantized":
             size = weights.group_size or -1
             return moe.OctavoW8A16Experts(layer.moe_config, strategy=weights.strategy, group_size=size)
-        if inputs and inputs.symmetric and (weights.strategy, inputs.strategy) == ("channel", "token"):
-            if weights.type != "int" and layer.moe_config.has_bias:
-                return None
-            method = moe.OctavoW8A8Experts if weights.type == "int" else moe.OctavoFP8Experts
-            return method(layer.moe_config, weight_quant=weights, input_quant=inputs)
+        if not (inputs and inputs.symmetric):
+            return None
+        strategies = weights.strategy, inputs.strategy
+        if weights.type == "int" and strategies == ("channel", "token"):
+            return moe.OctavoW8A8Experts(layer.moe_config, weight_quant=weights, input_quant=inputs)
+        if weights.type == "int" or layer.moe_config.has_bias or moe.runs_on_amx(layer, weights.block_structure):
+            return None
+        if self._is_mxfp8(weights):
+            return moe.OctavoMXFP8Experts(layer.moe_config)
+        # vLLM takes no other pair on any device.
+        if strategies in (("channel", "token"), ("tensor", "tensor"), ("block", "group")):
+            return moe.OctavoFP8Experts(layer.moe_config, weights, inputs)
         return None
+
+
+class FP8(fp8.Fp8Config):
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        if moe.is_supported(layer) and not (self.store_dtype or moe.runs_on_amx(layer, self.weight_block_size)):
+            mode = self.ignored_layers_match_mode
+            if not is_layer_skipped(prefix, self.ignored_layers, self.packed_modules_mapping, match_mode=mode):
+                return moe.OctavoFP8MethodExperts(layer.moe_config, self)
+        stock = super().get_quant_method(layer, prefix)
+        if type(stock) is fp8.Fp8LinearMethod and not stock.block_quant:
+            return linear.OctavoFP8Method(self)
+        return float_layers.method_for(layer, stock)
+
+
+class ModelOptFP8(modelopt.ModelOptFp8Config):
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        if moe.is_supported(layer) and self.quant_method == "FP8" and not self.is_layer_excluded(prefix):
+            return moe.OctavoModelOptExperts(layer.moe_config, quant_config=self)
+        stock = super().get_quant_method(layer, prefix)
+        if type(stock) is modelopt.ModelOptLinearMethod and not self.has_blocked_weights():
+            return linear.OctavoModelOptMethod(stock.spec, stock.ctx)
+        return float_layers.method_for(layer, stock)
+
+
+class ModelOptMXFP8(modelopt.ModelOptMxFp8Config):
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        if moe.is_supported(layer) and not self.is_layer_excluded(prefix):
+            return moe.OctavoModelOptMXFP8Experts(layer.moe_config, quant_config=self)
+        return float_layers.method_for(layer, super().get_quant_method(layer, prefix))
 
 
 def _gptq_experts(config: Any, moe_config: Any) -> Any:

@@ -5,15 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.kernels.linear import MPLinearKernel
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQLinearMethod
 from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
     CompressedTensorsW8A8Fp8,
     CompressedTensorsW8A8Int8,
 )
+from vllm.model_executor.layers.quantization.fp8 import Fp8LinearMethod
+from vllm.model_executor.layers.quantization.modelopt import ModelOptLinearMethod
 from vllm.scalar_type import scalar_types
 
 from octavo.scheme import W8A16
 from octavo.vllm_plugin import operators
+from octavo.weight import QuantizedWeight
 
 
 class OctavoW8A16Kernel(MPLinearKernel):
@@ -34,7 +38,7 @@ class OctavoW8A16Kernel(MPLinearKernel):
         if self.w_q_name == "qweight":
             words, scales = words.T, scales.T
         codes = operators.unpack_int32(words, self.config.partition_weight_shape[0])
-        self.handle = operators.register_layer(operators.pack(codes, scales, W8A16))
+        self.handle = operators.register_layer(operators.pack(QuantizedWeight(codes, scales, W8A16)))
         operators.release(layer, self.w_q_name)
 
     def apply_weights(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -48,19 +52,24 @@ class OctavoGPTQMethod(AutoGPTQLinearMethod):
 
 
 class _QuantizesActivations:
-    """For W8A8 and FP8, vLLM prefers its own kernels to registered ones, so this is mixed into its scheme classes."""
+    """For W8A8 and FP8, vLLM prefers its own kernels to registered ones, so this is also mixed into its methods."""
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        codes, scales = layer.weight.data, layer.weight_scale.data
-        if scales.ndim == 1:  # one scale for each of the fused layers
-            scales = scales.repeat_interleave(torch.tensor(layer.logical_widths))[:, None]
-        input_scales = getattr(layer, "input_scale", None)
-        input_scale = None if input_scales is None else input_scales.data.max()
-        self.handle = operators.register_layer(operators.pack(codes, scales, operators.scheme_of(codes), input_scale))
+        scales = layer.weight_scale_inv if hasattr(layer, "weight_scale_inv") else layer.weight_scale
+        weight = operators.w8a8_weight(layer, layer.weight.data, scales.data, getattr(layer, "input_scale", None))
+        if getattr(layer, "_cpu_skip_gemm_dispatch", False):
+            # Latent attention reads the weight of kv_b_proj itself, and keeps it in 16 bits.
+            layer.weight = nn.Parameter(weight.dequantize().to(layer.params_dtype), requires_grad=False)
+            layer.quant_method = UnquantizedLinearMethod()
+            layer.quant_method.process_weights_after_loading(layer)
+            return
+        self.handle = operators.register_layer(operators.pack(weight))
         operators.release(layer, "weight")
 
     def apply_weights(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return operators.linear(x, self.handle, bias)
+
+    apply = apply_weights
 
 
 class OctavoW8A8(_QuantizesActivations, CompressedTensorsW8A8Int8):
@@ -69,3 +78,31 @@ class OctavoW8A8(_QuantizesActivations, CompressedTensorsW8A8Int8):
 
 class OctavoFP8(_QuantizesActivations, CompressedTensorsW8A8Fp8):
     pass
+
+
+class OctavoFP8Method(_QuantizesActivations, Fp8LinearMethod):
+    pass
+
+
+class OctavoModelOptMethod(_QuantizesActivations, ModelOptLinearMethod):
+    pass
+
+
+class OctavoGroupedFP8Kernel(_QuantizesActivations):
+    """For block FP8 and MXFP8 in any format. vLLM's two base classes for them only add quantizers of their own."""
+
+    supports_pre_processed_weights = False
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+
+    @classmethod
+    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
+        return True, None
+
+    @classmethod
+    def can_implement(cls, config: Any) -> tuple[bool, str | None]:
+        return True, None
+
+    def input_quant_key(self) -> None:
+        return None

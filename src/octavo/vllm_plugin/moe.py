@@ -11,12 +11,16 @@ from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQMoEMethod
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
     compressed_tensors_moe_w8a8_fp8,
     compressed_tensors_moe_w8a8_int8,
+    compressed_tensors_moe_w8a8_mxfp8,
     compressed_tensors_moe_wna16,
 )
+from vllm.model_executor.layers.quantization.fp8 import Fp8MoEMethod
+from vllm.model_executor.layers.quantization.modelopt import ModelOptFp8MoEMethod, ModelOptMxFp8FusedMoE
 
 from octavo.kernels.cpu import matmul
 from octavo.scheme import W8A16
 from octavo.vllm_plugin import operators
+from octavo.weight import QuantizedWeight
 
 
 def _swigluoai(gate_up: Tensor) -> Tensor:
@@ -37,6 +41,12 @@ def is_supported(layer: Any, biases: bool = False) -> bool:
     if not isinstance(layer, RoutedExperts) or layer.swiglu_limit is not None:
         return False
     return _is_plain(layer) or (layer.activation.value in _ACTIVATIONS and (biases or not layer.moe_config.has_bias))
+
+
+def runs_on_amx(layer: Any, block: list[int] | None) -> bool:
+    """Whether vLLM has a kernel of its own for these FP8 experts. It uses instructions that ours do not."""
+    is_usual = block == [128, 128] and _is_plain(layer) and layer.activation.value == "silu"
+    return is_usual and torch.cpu._is_amx_tile_supported()
 
 
 def _is_plain(layer: Any) -> bool:
@@ -77,14 +87,16 @@ class _Experts:
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
 
-    def pack(self, codes: Tensor, scales: Tensor) -> matmul.Linear:
-        return operators.pack(codes, scales, operators.scheme_of(codes))
+    def weight(self, layer: Any, codes: Tensor, scales: Tensor, input_scales: Tensor | None) -> QuantizedWeight:
+        return operators.w8a8_weight(layer, codes, scales, input_scales)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         projections = []
         for prefix in "w13", "w2":
             codes, scales = (getattr(layer, f"{prefix}_{name}").data for name in (self.codes, self.scales))
-            projections.append(list(map(self.pack, codes, scales)))
+            input_scales = getattr(layer, f"{prefix}_input_scale", None)
+            weights = (self.weight(layer, *expert, input_scales) for expert in zip(codes, scales, strict=True))
+            projections.append(list(map(operators.pack, weights)))
             operators.release(layer, f"{prefix}_{self.codes}")
         pairs = list(zip(*projections, strict=True))
         mlps = matmul.Mlps(pairs, layer.activation.value) if _is_plain(layer) else _OneByOne(layer, pairs)
@@ -101,14 +113,40 @@ class OctavoW8A8Experts(_Experts, compressed_tensors_moe_w8a8_int8.CompressedTen
 
 
 class OctavoFP8Experts(_Experts, compressed_tensors_moe_w8a8_fp8.CompressedTensorsW8A8Fp8MoEMethod):
-    static_input_scales = block_quant = False
+    def __init__(self, moe: Any, weight_quant: Any, input_quant: Any) -> None:
+        super().__init__(moe, weight_quant=weight_quant, input_quant=input_quant)
+        self.weight_block_size, self.static_input_scales = weight_quant.block_structure, not input_quant.dynamic
+        self.block_quant = self.weight_block_size is not None
+
+
+class OctavoMXFP8Experts(_Experts, compressed_tensors_moe_w8a8_mxfp8.CompressedTensorsW8A8Mxfp8MoEMethod):
+    pass
+
+
+class OctavoFP8MethodExperts(_Experts, Fp8MoEMethod):
+    weight_scale_refine = None
+
+    def __init__(self, moe: Any, quant_config: Any) -> None:
+        super().__init__(moe, quant_config=quant_config)
+        self.weight_block_size = self.moe_block_shape = quant_config.weight_block_size
+        self.block_quant = self.weight_block_size is not None
+        self.scales = self.weight_scale_name = "weight_scale_inv" if self.block_quant else "weight_scale"
+
+
+# vLLM's loader looks for "ModelOpt" in the name of the method's class.
+class OctavoModelOptExperts(_Experts, ModelOptFp8MoEMethod):
+    pass
+
+
+class OctavoModelOptMXFP8Experts(_Experts, ModelOptMxFp8FusedMoE):
+    pass
 
 
 class OctavoW8A16Experts(_Experts, compressed_tensors_moe_wna16.CompressedTensorsWNA16MoEMethod):
     codes, symmetric, packed_factor = "weight_packed", True, Fraction(4)
 
-    def pack(self, codes: Tensor, scales: Tensor) -> matmul.Linear:
-        return operators.pack(operators.unpack_int32(codes, 4 * codes.shape[1]), scales, W8A16)
+    def weight(self, layer: Any, codes: Tensor, scales: Tensor, input_scales: Tensor | None) -> QuantizedWeight:
+        return QuantizedWeight(operators.unpack_int32(codes, 4 * codes.shape[1]), scales, W8A16)
 
 
 # The loader of gpt-oss recognises packed codes by the name of the method's class.
@@ -118,5 +156,5 @@ OctavoW8A16Experts.__name__ = compressed_tensors_moe_wna16.CompressedTensorsWNA1
 class OctavoGPTQExperts(_Experts, AutoGPTQMoEMethod):
     codes, scales, input_dtype = "qweight", "scales", None
 
-    def pack(self, codes: Tensor, scales: Tensor) -> matmul.Linear:
-        return operators.pack(operators.unpack_int32(codes.T, 4 * len(codes)), scales.T, W8A16)
+    def weight(self, layer: Any, codes: Tensor, scales: Tensor, input_scales: Tensor | None) -> QuantizedWeight:
+        return QuantizedWeight(operators.unpack_int32(codes.T, 4 * len(codes)), scales.T, W8A16)

@@ -1,6 +1,7 @@
 """Our kernels as torch custom operators, which torch.compile calls without tracing them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -8,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from octavo.deploy.target import PLUGIN_SWITCH
+from octavo.formats.decoding import from_exponents
 from octavo.kernels import dispatch
 from octavo.kernels.cpu import float_ops, matmul, packing
-from octavo.scheme import FP8, W8A8, Scheme
+from octavo.scheme import FP8, MXFP8, W8A8
 from octavo.vllm_plugin import log
 from octavo.weight import QuantizedWeight
 
@@ -28,14 +30,24 @@ def announce(part: str) -> None:
     log.info("%s runs on Octavo's %s kernel. %s=0 turns that off.", part, kernel(), PLUGIN_SWITCH)
 
 
-def scheme_of(codes: Tensor) -> Scheme:
-    """For a layer that quantizes its activations, which have the same type as its weights."""
-    return W8A8 if codes.dtype == torch.int8 else FP8
+def w8a8_weight(layer: Any, codes: Tensor, scales: Tensor, input_scales: Tensor | None) -> QuantizedWeight:
+    """From vLLM's parameters for a layer or an expert whose activations have the same type as its weights."""
+    if scales.dtype == torch.uint8:
+        return QuantizedWeight(codes, from_exponents(scales), MXFP8)
+    if block := getattr(layer, "weight_block_size", None):
+        scheme = replace(FP8, block_rows=block[0], group_size=block[1])
+        return QuantizedWeight(codes, scales.float().repeat_interleave(block[0], 0)[: len(codes)], scheme)
+    if scales.numel() < len(codes):  # One for each of the fused layers. An expert's are equally wide.
+        widths = getattr(layer, "logical_widths", len(codes) // scales.numel())
+        scales = scales.repeat_interleave(torch.tensor(widths))
+    # vLLM's own kernels also take the largest of the fused layers' or the experts' input scales.
+    input_scale = None if input_scales is None else input_scales.data.max()
+    return QuantizedWeight(codes, scales.reshape(-1, 1), W8A8 if codes.dtype == torch.int8 else FP8, input_scale)
 
 
-def pack(codes: Tensor, scales: Tensor, scheme: Scheme, input_scale: Tensor | None = None) -> matmul.Linear:
-    announce(str(scheme))
-    return matmul.Linear(packing.pack(QuantizedWeight(codes, scales, scheme, input_scale)))
+def pack(weight: QuantizedWeight) -> matmul.Linear:
+    announce(str(weight.scheme))
+    return matmul.Linear(packing.pack(weight))
 
 
 def release(layer: nn.Module, name: str) -> None:
