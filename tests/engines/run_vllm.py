@@ -13,6 +13,7 @@ import os
 import socket
 import struct
 import sys
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
@@ -107,7 +108,11 @@ def run(vllm, request):
     os.environ["OCTAVO_VLLM_PLUGIN"] = str(int(request["plugin"]))
     if request.get("cache_scales"):
         load_cache_scales_always()
-    engine = vllm.LLM(request["model"], **SMALL | request["options"])
+    options = SMALL | request["options"]
+    if options["enforce_eager"]:
+        # vLLM would still compile a part of its sampler, which takes longer than the run.
+        import_module("torch").compiler.set_stance("force_eager")
+    engine = vllm.LLM(request["model"], **options)
     prompt = request["prompt"]
     if isinstance(prompt, dict):
         answer = {"text": engine.generate(with_media(prompt), vllm.SamplingParams(temperature=0))[0].outputs[0].text}
@@ -141,9 +146,12 @@ def import_vllm():
     os.environ.update(LOOPBACK_ONLY, VLLM_ENABLE_V1_MULTIPROCESSING="0")
     raise_loopback()
     import vllm
+    from vllm.model_executor.layers.quantization import get_quantization_config
     from vllm.model_executor.models import registry
 
     vllm.LLM  # noqa: B018
+    get_quantization_config("fp8")  # imports every method
+    import_module("vllm.v1.worker.cpu_worker")
     # vLLM would import itself again in another Python to inspect each new architecture.
     registry._run_in_subprocess = lambda inspect: inspect()
     return vllm

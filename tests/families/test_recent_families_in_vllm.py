@@ -7,7 +7,7 @@ import pytest
 import tiny
 import torch
 from damage import ids
-from engine import WIDE_HYBRID, call, distance
+from engine import LATENT, UNSCALED, WIDE_HYBRID, call, distance
 
 import octavo
 
@@ -15,10 +15,8 @@ pytestmark = [pytest.mark.engines, pytest.mark.full]
 
 PROMPT = tiny.token_ids()[0].tolist()
 LENGTH = 4096
-# vLLM's CPU attention needs wide heads, a latent of the published width, and chunks that its blocks divide.
+# vLLM's CPU attention needs wide heads, and chunks that its blocks divide.
 WIDE = {"hidden_size": 128, "max_position_embeddings": LENGTH}
-LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 64, "v_head_dim": 64}
-UNSCALED = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}
 # The changes to each tiny config. Some are keys of the published configs that only vLLM reads.
 RUNS = {
     "deepseek_v2": LATENT | UNSCALED,

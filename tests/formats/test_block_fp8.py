@@ -1,5 +1,7 @@
 """Writing FP8 in blocks and MXFP8, judged by compressed-tensors, transformers and vLLM."""
 
+import re
+
 import engine
 import foreign
 import judges
@@ -80,6 +82,7 @@ def test_transformers_loads_the_fp8_format(wide, out):
     [
         ({}, "fp8-block", r"128 does not divide the 64 of .*q_proj\. Add --group-size 32"),
         ({**WIDE, "head_dim": 32}, "fp8-block", r"fuses .*k_proj with other layers.* its 64 outputs\. Add --group-size 64"),
+        ({**WIDE, "model_type": "phi3", "num_key_value_heads": 1}, "fp8-block", r"splits .*qkv_proj.* 64 outputs"),
         ({"intermediate_size": 72}, "fp8-block", r"Use --scheme fp8, or --ignore"),
         ({"intermediate_size": 72}, "mxfp8", r"32 divides, and that of .*down_proj is 72"),
     ],
@@ -106,7 +109,25 @@ def test_names():
     assert Scheme.named("fp8-block", 64).name == "fp8-block"
 
 
+@pytest.mark.parametrize(
+    ("model_type", "changes", "choices", "loader", "reason"),
+    [
+        ("lfm2", {}, {"format": "fp8", "kv_cache": "fp8"}, "vLLM", "no place for this architecture's KV scales"),
+        ("llama4_text", {}, {}, "vLLM", "fails on the scales of this architecture's q_proj"),
+        ("llama4_text", {"head_dim": 64}, {"format": "fp8"}, "vLLM", "reorders the rows of each head"),
+        ("granitemoe", {}, {"format": "fp8"}, "SGLang", "not known to load"),
+        ("qwen3", {}, {"format": "fp8", "kv_cache": "fp8"}, "SGLang", "not known to read this architecture's KV"),
+    ],
+)
+def test_what_engines_misread_is_said(tmp_path, out, caplog, model_type, changes, choices, loader, reason):
+    source = tiny.save(tmp_path / "source", model_type, num_attention_heads=2, **changes)
+    octavo.quantize(source, out, Recipe(**SMALL_BLOCKS, **choices, samples=2), dry_run=True)
+    assert re.search(f"Do not load this checkpoint with {loader}: .*{reason}", caplog.text)
+    assert "--linear-backend triton" in caplog.text
+
+
 @pytest.mark.engines
+@pytest.mark.full
 def test_vllm_loads_them(wide, tmp_path):
     recipes = {"ct": Recipe(scheme="fp8-block"), "mx": Recipe(scheme="mxfp8"), "fp8": Recipe(format="fp8", ignore="o_proj")}
     for name, recipe in recipes.items():

@@ -100,3 +100,10 @@ def test_mtp_layers_get_the_scheme_of_their_twins(tmp_path, out, choices):
     assert floats == {"eh_proj", "embed_tokens", "shared_head.head", "mlp.gate", "self_attn.kv_b_proj"}
     assert set(layers.values()) - {"float"} == {"fp8-block32x32" if "format" in choices else "fp8"}
     assert octavo.check(out)["ok"]
+
+
+def test_mtp_layers_keep_their_biases(tmp_path, out):
+    draft = tiny.add_draft_block(source := tiny.save(tmp_path / "source", "glm4_moe"))
+    octavo.quantize(source, out, Recipe(include="mtp", smooth=False))
+    name = "model.layers.3.self_attn.k_proj.bias"
+    assert torch.equal(tiny.tensors(out)[name], draft[name])

@@ -25,6 +25,44 @@ WIDE_HYBRID = {
     "linear_num_value_heads": 32,
     "linear_num_key_heads": 16,
 }
+# Its latent attention needs the published width.
+LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 64, "v_head_dim": 64}
+UNSCALED = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}
+GROUPED = {"num_key_value_heads": 2, "head_dim": 32}
+GRANITE_SHARED = {**tiny.DECODERS["granitemoe"], "shared_intermediate_size": 64}
+# What each tiny config needs to run in vLLM. Some are keys of the published configs that only vLLM reads.
+CHANGES = {
+    **dict.fromkeys(("deepseek_v2", "deepseek_v3"), LATENT | UNSCALED),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), WIDE_HYBRID | {"hidden_size": 64}),
+    **dict.fromkeys(("glm4", "nemotron"), GROUPED),
+    **dict.fromkeys(("stablelm", "apertus"), {"num_key_value_heads": 2}),
+    "exaone4": {**GROUPED, "sliding_window": 8, "sliding_window_pattern": 3},
+    "glm4_moe_lite": LATENT,
+    "granitemoehybrid": {**GRANITE_SHARED, "layer_types": ["attention"] * 3, "position_embedding_type": "rope"},
+    "granitemoeshared": GRANITE_SHARED,
+    "lfm2": {"conv_dim": 128, "block_dim": 128},
+    "llama4": {"attention_chunk_size": 128},
+    "nemotron_h": {"hybrid_override_pattern": "M-*M-", "num_hidden_layers": 5},
+    "phimoe": {"num_key_value_heads": 2, "num_local_experts": 4, "lm_head_bias": True},
+    "qwen2": {"use_sliding_window": False},
+    "qwen3_next": WIDE_HYBRID,
+    "qwen3_vl": {"hidden_size": 64},
+    "qwen3_vl_moe": {"hidden_size": 64, "moe_intermediate_size": 96, "norm_topk_prob": True},
+}
+
+
+def runnable(folder, model_type):
+    """A tiny float model in the folder that vLLM's CPU build can run. It is made once."""
+    source = folder / f"float-{model_type}"
+    if source.exists():
+        return source
+    tiny.save(source, model_type, **{"hidden_size": 128} | CHANGES.get(model_type, {}))
+    if model_type == "qwen3_vl_moe":  # The published files have these the other way round.
+        transposed = {key: value.mT.contiguous() for key, value in tiny.tensors(source).items() if ".experts." in key}
+        tiny.edit_tensors(source, lambda stored: stored.update(transposed))
+    if model_type == "phimoe":  # vLLM knows it by the published spelling.
+        tiny.edit_config(source, architectures=["PhiMoEForCausalLM"])
+    return source
 
 
 def without_network():
@@ -57,13 +95,30 @@ def attempt(checkpoints, prompt, folder, plugin=False, **options):
     return call("run_vllm.py", requests, folder)
 
 
+def ask(requests, prompt, folder):
+    """Runs named requests with the plugin. For each name: its checkpoint, its answer or None, and its log."""
+    listed = []
+    for request in requests.values():
+        config, options = tiny.config(request["model"]), {"kv_cache_dtype": "bfloat16"}
+        if "vision_config" in config:
+            options["language_model_only"] = True
+        if config["model_type"].startswith("lfm2"):
+            # With the CPU's rotary kernel, even the float model's answers are wrong.
+            options["compilation_config"] = {"custom_ops": ["all", "-rotary_embedding"]}
+        options |= request.get("options", {})
+        listed.append({"prompt": prompt, "plugin": True, "tokens": 2} | request | {"options": options})
+    found = call("run_vllm.py", listed, folder)
+    return {name: (one["model"], *result) for name, one, result in zip(requests, listed, found, strict=True)}
+
+
 def in_vllm(checkpoints, prompt, folder, **options):
     return answers(attempt(checkpoints, prompt, folder, **options))
 
 
 def distance(answer, checkpoint, prompt):
     """The mean difference between vLLM's log-probabilities of the prompt and ours, as a share of their spread."""
-    ids, quantized = torch.tensor(prompt), "quantization_config" in tiny.config(checkpoint)
+    ids = torch.tensor(prompt)
+    quantized = "quantization_config" in tiny.config(checkpoint) or (checkpoint / "hf_quant_config.json").exists()
     model = octavo.load(checkpoint) if quantized else tiny.pretrained(checkpoint)
     ours = tiny.logits(model, ids[None]).log_softmax(1)[:-1].gather(1, ids[1:, None])[:, 0]
     return float((torch.tensor(answer["logprobs"]) - ours).abs().mean() / ours.std())

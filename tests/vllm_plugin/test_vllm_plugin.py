@@ -32,9 +32,11 @@ def test_installing_octavo_moved_no_pin():
     assert "octavo" in installed and {name: installed[name] for name in pins} == pins
 
 
-def test_weight_only_layers_and_experts(tmp_path):
-    source = tiny.save(tmp_path / "source", "granitemoe", **WIDE)
-    assert_vllm_agrees(made(source, tmp_path, {"w8a16": {"scheme": "w8a16"}}), tmp_path, plugin=True)
+def test_weight_only_and_block_layers_experts_and_tables(tmp_path):
+    granite, qwen = (tiny.save(tmp_path / name, name, **WIDE) for name in ("granitemoe", "qwen3_moe"))
+    blocks = {"scheme": "fp8-block", "group_size": 32, "include": ("head", "embeddings")}
+    checkpoints = made(granite, tmp_path, {"w8a16": {"scheme": "w8a16"}}) + made(qwen, tmp_path, {"blocks": blocks})
+    assert_vllm_agrees(checkpoints, tmp_path, plugin=True)
 
 
 @pytest.mark.full

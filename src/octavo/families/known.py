@@ -85,6 +85,18 @@ HEAD_IN_VLLM = EMBEDDING_IN_VLLM | {
     *("mixtral", "granitemoe", "granitemoehybrid", "qwen3_5_text", "qwen3_5_moe_text", "glm4_moe", "lfm2", "lfm2_moe"),
     *("falcon", "nemotron", "phimoe"),
 }
+# vLLM 0.32 reorders the rows of their q_proj and k_proj as it loads them.
+REORDERED_IN_VLLM = ("llama4_text",)
+# The wrappers whose towers vLLM 0.32 leaves in float, given the names that the fp8 format lists.
+FP8_TOWERS_IN_VLLM = {
+    *("gemma3", "gemma4", "idefics3", "llama4", "llava", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"),
+}
+# Those whose loaders in SGLang 0.5.23 take the fp8 format according to their source: with KV scales, and without.
+CACHE_SCALES_IN_SGLANG = {"llama", "mistral", "gemma3_text"}
+FP8_IN_SGLANG = CACHE_SCALES_IN_SGLANG | {
+    *("granite", "mixtral", "deepseek_v2", "deepseek_v3", "deepseek_v32", "glm4_moe", "minimax_m2"),
+    *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_vl_text", "qwen3_5_text", "qwen3_5_moe_text"),
+}
 # vLLM has no class for them, and cannot run transformers' own either.
 NOT_IN_VLLM = "distilbert", "mpnet"
 

@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,7 +19,8 @@ from octavo.checkpoint.quant_config import unreadable
 from octavo.checkpoint.source import Source
 from octavo.checkpoint.store import Store, Stored
 from octavo.errors import MisplacedTensorError
-from octavo.families.known import EMBEDDING_IN_VLLM, HEAD_IN_VLLM, NO_CACHE_SCALES_IN_VLLM
+from octavo.families.known import EMBEDDING_IN_VLLM, HEAD_IN_VLLM
+from octavo.families.layer_names import is_routed
 from octavo.formats import block_shapes, decoding, gpt_oss, naming, plain_codes
 from octavo.formats.decoding import contradiction, require
 from octavo.formats.format import Format, Items, Json, Table
@@ -54,13 +56,22 @@ def _dequantizes_on_loading(layout: Layout) -> bool:
     return layout.model.kind != "generator" or layout.model.has_several_stacks
 
 
+def _per_tensor(layout: Layout) -> set[Scheme]:
+    """The schemes to store with one scale per layer. vLLM takes static experts only so, and only in FP8."""
+    static = [layer for layer in layout.layers.values() if layer.scheme.static and layer.scheme.is_fp8]
+    routed = {layer.scheme for layer in static if is_routed(layer.module)}
+    return routed - {layer.scheme for layer in static if not layer.scheme.per_tensor}
+
+
 def _describe(layout: Layout, written: list[Stored]) -> dict[str, Json]:
     targets = naming.targets(layout)
     compressors = {_compressor(scheme) for scheme in targets}
     mixed = len(compressors) > 1
-    groups = {}
+    groups: dict[str, Json] = {}
     for number, (scheme, layers) in enumerate(targets.items()):
         group = groups[f"group_{number}"] = {"targets": layers, **_quantization_args(scheme)}
+        if scheme in _per_tensor(layout):
+            group["weights"]["strategy"] = "tensor"
         if mixed:
             group["format"] = _compressor(scheme)
     config: Json = {
@@ -109,8 +120,8 @@ def unpack(words: Tensor, width: int) -> Tensor:
     return (words.flatten().view(torch.uint8).view(len(words), -1)[:, :width] ^ 0x80).view(torch.int8)
 
 
-def _encode(layer: Layer, weight: QuantizedWeight) -> dict[str, Tensor]:
-    scales = weight.scales[:: weight.scheme.block_rows or 1]
+def _encode(per_tensor: set[Scheme], layer: Layer, weight: QuantizedWeight) -> dict[str, Tensor]:
+    scales = weight.scales[0] if layer.scheme in per_tensor else weight.scales[:: weight.scheme.block_rows or 1]
     tensors = {
         "weight_scale": decoding.to_exponents(scales) if weight.scheme.microscaled else scales,
         "weight_zero_point": weight.zeros,
@@ -128,7 +139,7 @@ def _encode(layer: Layer, weight: QuantizedWeight) -> dict[str, Tensor]:
 
 
 def _encode_items(layout: Layout, items: Items) -> dict[str, Tensor]:
-    tensors = by_layer(_encode)(layout, items)
+    tensors = by_layer(partial(_encode, _per_tensor(layout)))(layout, items)
     return gpt_oss.fuse(layout, tensors) if _is_gpt_oss(layout.model.source) else tensors
 
 
@@ -167,10 +178,13 @@ def _vllm_fault(layout: Layout) -> str | None:
         grouped = scheme.weight_granularity == "group" and not scheme.microscaled
         if not _is_packed(scheme) and (grouped or scheme.asymmetric_weights):
             return f"it has no kernel for {scheme}"
-    if misfit := block_shapes.misfit(layout.layers.values()):
-        return misfit
-    if layout.kv_scales and layout.model.skeleton.config.get_text_config().model_type in NO_CACHE_SCALES_IN_VLLM:
-        return "it has no place for this architecture's KV scales, so leave out --kv-cache"
+    static = {layer.scheme for layer in layout.layers.values() if layer.scheme.static and is_routed(layer.module)}
+    if static - _per_tensor(layout):
+        return "it takes experts with static activations only in FP8 with one scale per tensor"
+    if block_shapes.reordered(layout):
+        return "it fails on the scales of this architecture's q_proj and k_proj in blocks (--format fp8 does load)"
+    if fault := block_shapes.misfit(layout.layers.values()) or naming.unread_cache_scales(layout):
+        return fault
     return gpt_oss.vllm_fault(layout) if _is_gpt_oss(layout.model.source) else naming.unread_experts(layout)
 
 
@@ -290,6 +304,7 @@ FORMAT = Format(
     holds_stacks=True,
     holds_draft=True,
     table_obstacle=_table_obstacle,
+    notes=block_shapes.notes,
     loaders_cast_scales=True,
     writer=safetensors_writer(_encode_items, _describe),
     loaders=("octavo", "vllm", "transformers"),

@@ -88,10 +88,11 @@ class Format:
     # Returns a test of whether the config lets a linear layer be float. None: only the tensors say so.
     floats: Callable[[Source], Callable[[str], bool]] | None = None
 
-    # The programs that load the format, and why transformers or vLLM would not load one checkpoint in it.
+    # The programs that load the format, and why one of them would not load a checkpoint in it.
     loaders: tuple[str, ...]
     transformers_fault: Callable[[Layout], str | None] = lambda layout: None
     vllm_fault: Callable[[Layout], str | None] = lambda layout: None
+    sglang_fault: Callable[[Layout], str | None] = lambda layout: None
 
 
 def loader_faults(format: Format, layout: Layout) -> dict[str, str]:
@@ -100,8 +101,8 @@ def loader_faults(format: Format, layout: Layout) -> dict[str, str]:
     config = layout.model.skeleton.config
     if config.model_type in NOT_IN_VLLM or (config.is_encoder_decoder and config.model_type != "whisper"):
         faults["vllm"] = "it does not have this architecture"
-    faults["sglang"] = faults["vllm"]  # Its layers and loaders are derived from vLLM's.
-    return {name: fault for name, fault in faults.items() if fault and (name != "sglang" or name in format.loaders)}
+    faults["sglang"] = format.sglang_fault(layout)
+    return {name: fault for name, fault in faults.items() if fault}
 
 
 def cache_keys(attention: str) -> tuple[str, str]:

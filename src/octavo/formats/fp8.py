@@ -14,6 +14,7 @@ from octavo.checkpoint import declared_schemes, quant_config
 from octavo.checkpoint.quant_config import not_8_bit
 from octavo.checkpoint.source import Source
 from octavo.checkpoint.store import Store, Stored
+from octavo.families.known import CACHE_SCALES_IN_SGLANG, FP8_IN_SGLANG, FP8_TOWERS_IN_VLLM
 from octavo.families.layer_names import fused_name
 from octavo.formats import block_shapes, naming, plain_codes
 from octavo.formats.format import Format, Json
@@ -47,6 +48,11 @@ def _encode(layer: Layer, weight: QuantizedWeight) -> dict[str, Tensor]:
     return tensors
 
 
+def _in_vllms_tower(name: str) -> str:
+    """vLLM still has the level of SigLIP's and CLIP's towers that transformers 5 dropped."""
+    return name.replace("vision_tower.encoder.", "vision_tower.vision_model.encoder.")
+
+
 def _describe(layout: Layout, written: list[Stored]) -> dict[str, Json]:
     scheme = layout.usual_scheme
     config: Json = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "static" if scheme.static else "dynamic"}
@@ -56,8 +62,9 @@ def _describe(layout: Layout, written: list[Stored]) -> dict[str, Json]:
         config["kv_cache_scheme"] = "static"
     # vLLM compares whole names, and looks up some fused layers only by their fused names.
     floats = [*naming.float_modules(layout), *naming.float_layers(layout), *naming.float_experts(layout)]
+    floats += [_in_vllms_tower(name) for name in floats]
     skipped = list(dict.fromkeys([*floats, *map(fused_name, floats)]))
-    # transformers reads the first key. Older releases of vLLM and SGLang read only the second.
+    # transformers reads the first key. vLLM and SGLang prefer the second, and their older releases read only that.
     config |= {"modules_to_not_convert": skipped, "ignored_layers": skipped}
     return {"config.json": {"quantization_config": config}}
 
@@ -71,7 +78,32 @@ def _transformers_fault(layout: Layout) -> str | None:
 
 
 def _vllm_fault(layout: Layout) -> str | None:
-    return block_shapes.misfit(layout.layers.values()) or naming.unread_experts(layout)
+    for layer in block_shapes.reordered(layout):
+        if (layer.scheme.block_rows or 1) % layout.model.skeleton.config.get_text_config().head_dim:
+            return f"it reorders the rows of each head in {layer.module} without their scales, and gives no warning"
+    misfit = block_shapes.misfit(layout.layers.values())
+    return misfit or naming.unread_cache_scales(layout) or naming.unread_experts(layout)
+
+
+def _sglang_fault(layout: Layout) -> str | None:
+    model_type = layout.model.skeleton.config.get_text_config().model_type
+    if model_type not in FP8_IN_SGLANG:
+        return "it is not known to load this architecture in this format"
+    if layout.kv_scales and model_type not in CACHE_SCALES_IN_SGLANG:
+        return "it is not known to read this architecture's KV scales, so leave out --kv-cache"
+    return block_shapes.misfit(layout.layers.values())
+
+
+def _notes(layout: Layout) -> list[str]:
+    notes, model = block_shapes.notes(layout), layout.model
+    if layout.kv_scales:
+        notes.append("In this format, vLLM uses the KV scales only if it is started with --kv-cache-dtype fp8.")
+    if model.towers and model.skeleton.config.model_type not in FP8_TOWERS_IN_VLLM:
+        notes.append(
+            "This format lists float layers by their exact names. If vLLM has other names for this model's tower, it "
+            "misreads the tower without a warning. Try it with an image or a sound, or use --format compressed-tensors."
+        )
+    return notes
 
 
 def _read(source: Source, store: Store) -> Store:
@@ -104,11 +136,13 @@ FORMAT = Format(
     holds_kv_scales=True,
     holds_draft=True,
     obstacle=_obstacle,
+    notes=_notes,
     scale_dtype=torch.float32,
     writer=safetensors_writer(by_layer(_encode), _describe),
     loaders=("octavo", "vllm", "sglang", "transformers"),
     transformers_fault=_transformers_fault,
     vllm_fault=_vllm_fault,
+    sglang_fault=_sglang_fault,
     read=_read,
     floats=_floats,
 )

@@ -5,7 +5,7 @@ import re
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from octavo.families.known import STACKED_IN_VLLM
+from octavo.families.known import NO_CACHE_SCALES_IN_VLLM, STACKED_IN_VLLM
 from octavo.families.layer_names import PREFIXES, draft_head, fused_group, fused_name, is_routed, without_prefix
 from octavo.formats.layout import Layout
 from octavo.models import architecture, weight_names
@@ -82,9 +82,8 @@ def targets(layout: Layout) -> dict[Scheme, list[str]]:
             by_scheme.setdefault(layer.scheme, []).append("Embedding")
             continue
         if layer is layout.head:
-            # In vLLM it is no `Linear`, and in a wrapper it has a prefix.
-            wrapped = [f"re:{_under_any_prefix(layer.module)}"] if _loads_as_other_classes(layout.model) else []
-            by_scheme.setdefault(layer.scheme, []).extend([layer.module, *wrapped])
+            # In vLLM it is no `Linear`. In a wrapper it has a prefix, and in StableLM its name starts with a dot.
+            by_scheme.setdefault(layer.scheme, []).extend([layer.module, rf"re:\.?{_under_any_prefix(layer.module)}"])
             continue
         if layer.scheme == default:
             continue
@@ -181,4 +180,10 @@ def unread_experts(layout: Layout) -> str | None:
     model = layout.model
     if model.skeleton.config.model_type.startswith(STACKED_IN_VLLM) and any(map(is_routed, model.stored_as)):
         return "it cannot read this architecture's experts in this format (--ignore experts leaves them as they are)"
+    return None
+
+
+def unread_cache_scales(layout: Layout) -> str | None:
+    if layout.kv_scales and layout.model.skeleton.config.get_text_config().model_type in NO_CACHE_SCALES_IN_VLLM:
+        return "it has no place for this architecture's KV scales, so leave out --kv-cache"
     return None

@@ -12,6 +12,7 @@ from octavo.checkpoint.source import Source, fetch, refuse_adapter
 from octavo.checkpoint.store import Store, open_store
 from octavo.checkpoint.views import Quantized
 from octavo.errors import OctavoError, UnreadableError
+from octavo.families.layer_names import draft_head
 from octavo.formats import catalogue, decoding, mobilint
 from octavo.formats.format import cache_keys
 from octavo.models import architecture
@@ -91,6 +92,7 @@ def _not_quantized(source: Source) -> OctavoError:
 def _without_zero_biases(model: Model) -> Model:
     """GPTQ's tools give every layer a bias of zeros. Any other bias that the model has no place for is an error."""
     quantized = (key for key, stored in model.store.items() if isinstance(stored, Quantized))
+    quantized = (key for key in quantized if not draft_head(key, model.source.config))
     blocks = tuple({block[0] for key in quantized if (block := re.match(r".*?\.\d+\.", key))})
     biases = {key for key in unused(model) if key.endswith(".bias") and key.startswith(blocks)}
     for key in sorted(biases):
