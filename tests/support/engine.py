@@ -43,7 +43,6 @@ CHANGES = {
     "lfm2": {"conv_dim": 128, "block_dim": 128},
     "llama4": {"attention_chunk_size": 128},
     "nemotron_h": {"hybrid_override_pattern": "M-*M-", "num_hidden_layers": 5},
-    "phimoe": {"num_key_value_heads": 2, "num_local_experts": 4, "lm_head_bias": True},
     "qwen2": {"use_sliding_window": False},
     "qwen3_next": WIDE_HYBRID,
     "qwen3_vl": {"hidden_size": 64},
@@ -60,8 +59,6 @@ def runnable(folder, model_type):
     if model_type == "qwen3_vl_moe":  # The published files have these the other way round.
         transposed = {key: value.mT.contiguous() for key, value in tiny.tensors(source).items() if ".experts." in key}
         tiny.edit_tensors(source, lambda stored: stored.update(transposed))
-    if model_type == "phimoe":  # vLLM knows it by the published spelling.
-        tiny.edit_config(source, architectures=["PhiMoEForCausalLM"])
     return source
 
 

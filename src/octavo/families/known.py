@@ -83,7 +83,7 @@ EMBEDDING_IN_VLLM = {
 }
 HEAD_IN_VLLM = EMBEDDING_IN_VLLM | {
     *("mixtral", "granitemoe", "granitemoehybrid", "qwen3_5_text", "qwen3_5_moe_text", "glm4_moe", "lfm2", "lfm2_moe"),
-    *("falcon", "nemotron", "phimoe"),
+    *("falcon", "nemotron"),
 }
 # vLLM 0.32 reorders the rows of their q_proj and k_proj as it loads them.
 REORDERED_IN_VLLM = ("llama4_text",)
