@@ -46,6 +46,7 @@ class File(BaseModel):
 class Verification(BaseModel):
     text: Text
     kernel: str
+    engine: str | None = None  # if that ran the files, and not the kernel
     limit: float  # the threshold on the first that is set of kl, cosine, rank_agreement and logit_error
     kl: float | None = None  # the mean over tokens or a classifier's predictions, original to quantized, in nats
     cosine: float | None = None  # embedders: the mean over texts

@@ -39,6 +39,7 @@ _MOBILINT_DEFAULTS = _WEIGHT_ONLY | {"method": "gptq", "rotate": "r1r2", "dtype"
 ASCEND_DESCRIPTION = "quant_model_description.json"
 GGUF_FILE = "model.gguf"
 MODELOPT_CONFIG = "hf_quant_config.json"
+ONNX_FILE = "onnx/model.onnx"
 
 FORMATS = {
     "compressed-tensors": FormatEntry("compressed_tensors:FORMAT", quant_methods=("compressed-tensors",)),
@@ -49,6 +50,7 @@ FORMATS = {
     "ascend": FormatEntry("ascend:FORMAT", marker_file=ASCEND_DESCRIPTION, aliases=("ascendv1",)),
     "gguf": FormatEntry("gguf:FORMAT", _WEIGHT_ONLY, marker_file=GGUF_FILE),
     "mobilint": FormatEntry("mobilint:FORMAT", _MOBILINT_DEFAULTS),
+    "onnx": FormatEntry("onnx:FORMAT", {"dtype": "float32"}, quant_methods=("onnx",)),
     "modelopt": FormatEntry("modelopt:FORMAT", {}, _MODELOPT_NAMES, MODELOPT_CONFIG, read_only=True),
     "mxfp4": FormatEntry("mxfp4:FORMAT", quant_methods=("mxfp4",), read_only=True),
 }

@@ -74,3 +74,8 @@ def to_codes(values: Tensor, scheme: Scheme) -> Tensor:
     if scheme.is_fp8:
         return values.clamp(-448, 448).to(torch.float8_e4m3fn)
     return values.round().clamp_(-128, 127).to(torch.int8)
+
+
+def pair_sums(rows: Tensor) -> Tensor:
+    """The sums of columns 0 and 1, 2 and 3, and so on. An odd last column is left out."""
+    return rows[:, :-1:2] + rows[:, 1::2]

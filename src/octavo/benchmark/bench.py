@@ -9,6 +9,7 @@ from octavo.benchmark import builtin_engine, vllm_engine
 from octavo.deploy import target
 from octavo.deploy.vllm import command
 from octavo.errors import OctavoError, from_os_error, require_count
+from octavo.evaluation.engines import engine_name
 from octavo.evaluation import pairing, recording
 from octavo.models import architecture
 from octavo.models.model import Model
@@ -59,6 +60,11 @@ def bench(
         original, quantized = pair.original, pair.checkpoints[0]
         if pairing.is_fake_quantized(quantized.model.source):
             raise OctavoError("A mobilint model is float until its compiler has run. Time it with Mobilint's tools.")
+        if own_engine := engine_name(quantized.model):
+            raise OctavoError(
+                f"This checkpoint is for {own_engine}, and bench times only Octavo's kernels and vLLM. Time it in your "
+                "own program, or time a copy from `octavo convert --format compressed-tensors`."
+            )
         if original.is_seq2seq:
             raise OctavoError("bench times decoders and encoders, but not both in one model. Time it in your program.")
         input_len, output_len = _lengths(original, input_len, output_len, bool(vllm))

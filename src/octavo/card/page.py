@@ -32,6 +32,7 @@ class _Titles(dict[str, str]):
 
 # What users call each program in a manifest's `loaders`. Any other goes by its own name.
 LOADERS = _Titles(octavo="octavo.load", vllm="vLLM", sglang="SGLang", qbcompiler="Mobilint's compiler")
+LOADERS.update(onnxruntime="ONNX Runtime", optimum="Optimum")
 
 
 def render(manifest: Manifest, main_scheme: Scheme, source_card: Path) -> str:

@@ -52,6 +52,8 @@ def usual_scheme(source: Source) -> Scheme | None:
             return Counter(modelopt_schemes(source).values()).most_common(1)[0][0]
         if format == "mxfp4":
             raise not_8_bit("This checkpoint, in its experts,", 4)
+        if format == "onnx":
+            return Scheme.named(settings["scheme"], int(settings["group_size"] or 0))
         if format == "torchao":
             return torchao_schemes(source)[0]
         if format == "ascend":

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from octavo.errors import OctavoError
-from octavo.registry import ASCEND_DESCRIPTION, MODELOPT_CONFIG
+from octavo.registry import ASCEND_DESCRIPTION, MODELOPT_CONFIG, ONNX_FILE
 from octavo.util.files import front_matter, read_json, read_json_list
 
 # In the order of transformers' preference.
@@ -99,6 +99,9 @@ def weight_entry(names: Collection[str], config: dict[str, Any]) -> str | None:
     candidates = [str(config.get("transformers_weights")), *WEIGHT_FILES]
     for ending in ".safetensors.index.json", ".safetensors":
         candidates += [name for name in tool_files if name.endswith(ending)]
+    # Many models come with an ONNX export, whose tensors have lost their names. Only Octavo's has this in its config.
+    if isinstance(settings := config.get("quantization_config"), dict) and settings.get("quant_method") == "onnx":
+        candidates = [ONNX_FILE]
     return next((name for name in candidates if name in names), None)
 
 

@@ -16,12 +16,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from octavo.checkpoint import hub
+from octavo.checkpoint import hub, onnx_file
 from octavo.checkpoint.folder import WEIGHT_FILES, read_optional_json, weight_entry, weight_files
 from octavo.checkpoint.header import Header, parse_header, read_header
 from octavo.checkpoint.pickles import unpickle
 from octavo.checkpoint.source import Source, shard_names
 from octavo.errors import OctavoError, abbreviate, damaged, summary
+from octavo.registry import ONNX_FILE
 from octavo.util.files import read_json, refuse_lfs_pointer
 
 _DTYPES = {
@@ -117,7 +118,7 @@ Store = dict[str, Stored]
 def open_store(folder: Path) -> Store:
     """Check every weight file's header, and list the tensors."""
     config = read_optional_json(folder / "config.json")
-    entry = weight_entry([path.name for path in folder.iterdir() if path.exists()], config)
+    entry = weight_entry([name for name in (*(path.name for path in folder.iterdir()), ONNX_FILE) if (folder / name).exists()], config)
     if entry is None:
         raise OctavoError(f"{folder} has no weights: none of {', '.join(WEIGHT_FILES)}. Download the model again.")
     shards = weight_files(folder, entry)
@@ -175,6 +176,8 @@ def list_file(path: Path) -> list[Stored]:
     if not path.is_file():
         raise OctavoError(f"The shard {path} is missing. Download it again.")
     refuse_lfs_pointer(path)
+    if path.suffix == ".onnx":
+        return [Stored(path, *entry) for entry in onnx_file.initializers(path)]
     if path.suffix != ".safetensors":
         return [Stored(path, name, tuple(value.shape), value.dtype, None) for name, value in unpickle(path)[0].items()]
     try:

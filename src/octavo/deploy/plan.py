@@ -32,7 +32,7 @@ _SERVED = {
     **dict.fromkeys(("compressed-tensors", "torchao"), (W8A8, W8A16, FP8)),
     **dict.fromkeys(("auto-round", "gptq"), (W8A16,)),
     "ascend": (W8A8, W8A16),
-    **dict.fromkeys(("gguf", "mobilint"), ()),
+    **dict.fromkeys(("gguf", "mobilint", "onnx"), ()),
 }
 
 

@@ -16,6 +16,7 @@ from octavo.data import beir, overlap, sources, tokens
 from octavo.data.encoding import Encoder
 from octavo.data.read_context import quoted
 from octavo.errors import OctavoError, abbreviate, from_os_error, require_count
+from octavo.evaluation.engines import engine_name
 from octavo.evaluation import classification, pairing, quality, recording, retrieval, scoring
 from octavo.evaluation.pairing import Checkpoint, Pairing
 from octavo.evaluation.recording import count_flags
@@ -48,7 +49,8 @@ class _Context:
 
     def provenance(self, checkpoint: Checkpoint, flags: list[str]) -> dict[str, Any]:
         """The fields that every `Measurement` has."""
-        engine = f"Octavo {version('octavo')} ({dispatch.kernel_name(checkpoint.model.device)} kernel)"
+        own = f"Octavo {version('octavo')} ({dispatch.kernel_name(checkpoint.model.device)} kernel)"
+        engine = engine_name(checkpoint.model) or own
         return {"base": self.pair.base, "flags": self.pair.base_flags(checkpoint) + flags, "engine": engine}
 
 

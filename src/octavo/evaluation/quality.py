@@ -9,6 +9,7 @@ from torch import Tensor
 
 from octavo.data.tokens import Samples
 from octavo.evaluation import batching, classification, divergence, embeddings, generation, layer_error, scoring
+from octavo.evaluation.engines import walker_for
 from octavo.evaluation.scoring import QUANTIZED_COST, EvalSet
 from octavo.models.calls import BlockCall
 from octavo.models.model import Model
@@ -37,7 +38,7 @@ def measure(
     output_figures: list[dict[str, Any]] = [{} for _ in checkpoints]
     if original.is_seq2seq:
         eval_set, output_figures = _compare_outputs(original, checkpoints, eval_set, step)
-    walkers = [Walker(model) for model in (original, *checkpoints)]
+    walkers = [walker_for(model) for model in (original, *checkpoints)]
     block_errors: list[list[Block]] = [[] for _ in checkpoints]
     needs_image = original.includes_vision and bool(eval_set.samples.media)
 

@@ -16,6 +16,7 @@ from octavo.data import bm25, tokens
 from octavo.data.beir import Collection
 from octavo.data.encoding import Encoder
 from octavo.data.layouts import Query
+from octavo.evaluation.engines import walker_for
 from octavo.evaluation import batching, embeddings, paired_scores, scoring
 from octavo.models.model import Model
 from octavo.models.walker import Walker
@@ -41,7 +42,7 @@ def measure(
     models: list[Model], eval_set: scoring.EvalSet, encoder: Encoder, collection: Collection
 ) -> list[dict[str, Any]]:
     """For each model but the original, the fields of `Retrieval`."""
-    run_models = partial(_run_models, [Walker(model) for model in models], eval_set, encoder)
+    run_models = partial(_run_models, [walker_for(model) for model in models], eval_set, encoder)
     search = _dense_search if eval_set.pooling else _rerank
     original, *quantized = search(collection, run_models)
     return [_compare(original, result, collection) for result in quantized]

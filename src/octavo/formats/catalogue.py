@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pkgutil import resolve_name
 
 from octavo import registry
-from octavo.checkpoint import quant_config
+from octavo.checkpoint import kinds, quant_config
 from octavo.checkpoint.encoded_stacks import EncodedStack
 from octavo.checkpoint.source import Source
 from octavo.checkpoint.store import Store
@@ -15,6 +15,8 @@ from octavo.formats import torchao
 from octavo.formats.decoding import contradiction
 from octavo.formats.format import Format
 from octavo.formats.layout import Layout
+from octavo.models import architecture
+from octavo.recipe import Kind
 from octavo.scheme import Scheme
 
 FORMATS: dict[str, Format] = {
@@ -76,6 +78,15 @@ def _with_usual_cache_names(store: Store) -> Store:
     return result
 
 
+def require_architecture(target: Format, source: Source, kind: Kind | None) -> None:
+    """Refuse what the config alone rules out."""
+    if not target.model_obstacle or architecture.why_unbuildable(source):
+        return
+    kind = kind or kinds.detect(source) or "generator"
+    if reason := target.model_obstacle(architecture.build(source, kind), kind):
+        raise OctavoError(f"{target.name} cannot hold this model: {reason}. Use --format compressed-tensors or gguf.")
+
+
 def require_fit(target: Format, schemes: Collection[Scheme], cache: bool, layout: Layout | None = None) -> None:
     """Refuse what the format cannot hold, and name the formats that can. Without a layout, only schemes are checked."""
 
@@ -93,6 +104,9 @@ def require_fit(target: Format, schemes: Collection[Scheme], cache: bool, layout
         return format.obstacle(layout) if layout else None
 
     def fits(format: Format) -> bool:
+        # Without a layout, it is not known whether a format for only some architectures has this one.
+        if format.model_obstacle and not layout:
+            return False
         try:
             return not format.stores_floats and obstacle(format, layout.only_blocks() if layout else None) is None
         except OctavoError:  # The extra that it needs is not installed.

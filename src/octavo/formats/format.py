@@ -7,6 +7,7 @@ from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from octavo.checkpoint.source import Source
 from octavo.checkpoint.store import Store
@@ -15,6 +16,7 @@ from octavo.families.known import NOT_IN_VLLM
 from octavo.formats.layout import Layout
 from octavo.formats.sharding import Part, Shard
 from octavo.models.model import Model
+from octavo.recipe import Kind
 from octavo.scheme import Scheme
 from octavo.weight import QuantizedWeight
 
@@ -46,6 +48,16 @@ class Writer:
     metadata: Callable[[Layout, list[Path]], dict[str, Json]] = lambda layout, paths: {}
 
 
+@dataclass(frozen=True)
+class Engine:
+    """A library that runs a whole checkpoint in this process."""
+
+    title: str
+    version: Callable[[], str]
+    # Returns a function from a batch's inputs, by name, to the model's first output.
+    open: Callable[[Source], Callable[[Mapping[str, Tensor]], Tensor]]
+
+
 def _not_written(*arguments: object) -> NoReturn:
     raise InternalError("Octavo only reads this format.")
 
@@ -68,6 +80,10 @@ class Format:
     needs_architecture: bool = False  # the tensors' names and shapes are not enough to write it
     # Why it cannot hold this model, with the remedy, or None if it can.
     obstacle: Callable[[Layout], str | None] = lambda layout: None
+    # The same, as far as the architecture alone shows it, which is known before any download.
+    model_obstacle: Callable[[PreTrainedModel, Kind], str | None] | None = None
+    # Tries whatever could fail in writing and needs no weights, before the long work starts.
+    rehearse: Callable[[Layout], None] = lambda layout: None
     notes: Callable[[Layout], list[str]] = lambda layout: []
 
     # What it requires of the rounding.
@@ -76,6 +92,7 @@ class Format:
     scale_dtype: torch.dtype | None = None  # None: the model's
     loaders_cast_scales: bool = False  # to the model's dtype, whatever dtype they are stored in
     narrow_range: bool = False  # the largest weight maps to 127 instead of 127.5, as in the format's own tool
+    pair_limit: int | None = None  # with int8 activations, on the sum of two neighbouring codes (methods/saturation.py)
 
     writer: Writer = Writer(_not_written, _not_written)
     # For a compiler's input: each weight is stored as code times scale, so the checkpoint opens as a float model.
@@ -87,6 +104,8 @@ class Format:
     read: Callable[[Source, Store], Store] = lambda source, store: store
     # Returns a test of whether the config lets a linear layer be float. None: only the tensors say so.
     floats: Callable[[Source], Callable[[str], bool]] | None = None
+
+    engine: Engine | None = None  # if checkpoints are scored in it, instead of on Octavo's kernels
 
     # The programs that load the format, and why transformers or vLLM would not load one checkpoint in it.
     loaders: tuple[str, ...]

@@ -155,6 +155,9 @@ class Walker:
         with suppress(_Stop):
             self._stack_owner(index)(*entry.args, **entry.kwargs)
 
+    def text_inputs(self, samples: Batch) -> dict[str, Tensor]:
+        return {"input_ids": _padded(samples, self._pad_token(samples)), "attention_mask": token_mask(samples).long()}
+
     def _load_towers(self) -> None:
         """A vision block that is not among the model's blocks is read whenever an image reaches it."""
         model, self._has_towers = self.model, True
@@ -183,7 +186,7 @@ class Walker:
         self._intercept(visit)
         if self.model.head:
             self._shell.get_submodule(self.model.head).forward = head
-        inputs = {"input_ids": _padded(samples, self._pad_token(samples)), "attention_mask": token_mask(samples).long()}
+        inputs = self.text_inputs(samples)
         if self.model.is_seq2seq:
             inputs = {"decoder_input_ids": inputs["input_ids"]}
         if extras and extras.keys() - {"token_type_ids"} and not self._has_towers:

@@ -17,7 +17,7 @@ from octavo.formats.format import Format
 from octavo.formats.layout import Layer, Layout
 from octavo.formats.sharding import Shard
 from octavo.manifest import Skipped
-from octavo.methods import quarot, rtn
+from octavo.methods import quarot, rtn, saturation
 from octavo.methods.method import Method
 from octavo.models import streaming
 from octavo.models.model import Model, weight_paths
@@ -92,9 +92,13 @@ class Job:
 
     def round_to_nearest(self, weight: Tensor, layer: Layer, scheme: Scheme | None = None) -> QuantizedWeight:
         search = self.recipe.scales == "mse"
-        return rtn.quantize(
+        nearest = rtn.quantize(
             weight, scheme or layer.scheme, layer.dtype, search=search, narrow_range=self.format.narrow_range
         )
+        return saturation.widened(weight, nearest, limit) if (limit := self.pair_limit(nearest)) else nearest
+
+    def pair_limit(self, weight: QuantizedWeight) -> int | None:
+        return self.format.pair_limit if weight.scheme.activations == "int8" else None
 
     def expert_groups(self, index: int) -> list[streaming.Group]:
         """The groups that the block loop streams a block's experts in. Tuning trains a block as a whole."""

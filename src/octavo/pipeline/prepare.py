@@ -59,6 +59,7 @@ def prepare(source: Source, recipe: Recipe, verify: bool, download: Download, de
     if not recipe.ignore:
         gpu_target.require_start(source, recipe)
     catalogue.require_fit(format, schemes, cache)
+    catalogue.require_architecture(format, source, recipe.kind)
 
     model = replace(in_dtype(_open(source, recipe, download, keeps_codes), recipe.dtype), device=device)
     if model.format:
@@ -104,7 +105,10 @@ def prepare(source: Source, recipe: Recipe, verify: bool, download: Download, de
         notes=notes,
     )
     job = replace(job, skipped=skipped + float_tables + float_draft + left_out + skipped_layers(job))
-    return _with_texts(job, verify) if needs_data(recipe) or recipe.max_kl or verify else job
+    if needs_data(recipe) or recipe.max_kl or verify:
+        job = _with_texts(job, verify)
+    format.rehearse(layout)
+    return job
 
 
 def _outer_layers(

@@ -97,7 +97,7 @@ def _loaders(job: Job) -> list[str]:
         return [name for name in loaders if name != "octavo"]
     # Without its own files, sentence-transformers would have to guess the pooling or the prompt.
     described = "modules.json" in model.source.listed or (model.kind == "reranker" and not model.head)
-    if "transformers" in loaders and model.kind in ("embedder", "reranker") and described:
+    if {"transformers", "optimum"} & {*loaders} and model.kind in ("embedder", "reranker") and described:
         loaders.append("sentence-transformers")
     return loaders
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from octavo.formats.layout import Layer
-from octavo.methods import hessian, rtn
+from octavo.methods import hessian, rtn, saturation
 from octavo.methods.hessian import SharedFactor
 from octavo.methods.method import TuningData, Weights
 from octavo.methods.observers import MIN_TOKENS, BlockStats
@@ -131,7 +131,10 @@ def _round(
 
     def attempt() -> Weights:
         nearest = {name: task.job.round_to_nearest(weights[name], layer, scheme) for name, layer in layers.items()}
-        return task.job.method.round(weights, nearest, factors)
+        return {
+            name: saturation.clamped(weight, limit) if (limit := task.job.pair_limit(weight)) else weight
+            for name, weight in task.job.method.round(weights, nearest, factors).items()
+        }
 
     return task.run("round", attempt)
 

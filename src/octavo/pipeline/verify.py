@@ -6,6 +6,7 @@ from pathlib import Path
 from octavo.checkpoint.source import locate
 from octavo.errors import OctavoError, VerdictError
 from octavo.evaluation import layer_error, quality
+from octavo.evaluation.engines import engine_name
 from octavo.evaluation.pairing import open_for_scoring
 from octavo.evaluation.scoring import EvalSet
 from octavo.kernels import dispatch
@@ -46,6 +47,7 @@ def require_sound(job: Job, eval_set: EvalSet, folder: Path, step: Step) -> Veri
     failed = [key for key, limit in limits.items() if not _within(key, figures[key], limit)]
     if not failed:
         figures |= {"limit": next(iter(limits.values())), "logit_limit": limits.get("logit_error")}
+        figures["engine"] = engine_name(written)
         return Verification(text=eval_set.samples.sources[0], kernel=dispatch.kernel_name(written.device), **figures)
 
     name, value, limit = _NAMES[failed[0]], figures[failed[0]], limits[failed[0]]

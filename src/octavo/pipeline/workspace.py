@@ -84,6 +84,7 @@ class Workspace:
         # safetensors lets only the owner read its files, which locks out a server that runs as another user.
         shutil.copymode(self.root / _JOB, draft)
         sync(draft)
+        path.parent.mkdir(exist_ok=True)
         draft.replace(path)
 
     def require_space(self, total: int) -> None:
@@ -218,7 +219,9 @@ def _empty(folder: Path, keep: set[str]) -> None:
     for path in folder.glob("*"):
         if path.name in keep:
             continue
-        if path.is_dir() and not path.is_symlink():
+        if inside := {name.partition("/")[2] for name in keep if name.startswith(f"{path.name}/")}:
+            _empty(path, inside)
+        elif path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
         else:
             path.unlink(missing_ok=True)

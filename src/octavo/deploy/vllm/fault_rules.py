@@ -68,6 +68,8 @@ FAULTS = (
     Fault(id="gguf-format", formats=("gguf",), first="0.24.0", source=f"{_Q}/__init__.py",
           message="vLLM {version} does not read GGUF by itself.", remedy="Run it in llama.cpp, or convert it.",
           command=_TO_CT),
+    Fault(id="onnx-format", formats=("onnx",), source=f"{_Q}/__init__.py", message="vLLM does not read ONNX.",
+          remedy="Run it in ONNX Runtime, or convert it.", command=_TO_CT),
     Fault(id="no-scheme", platforms=CUDA + CPU, formats=CT, schemes=(W8A8, FP8, FP8A16),
           when=lambda c: c.asymmetric or (c.group and not c.in_blocks),
           source=f"{_Q}/compressed_tensors/compressed_tensors.py", message="vLLM has no kernel for {case.scheme}.",

@@ -5,7 +5,7 @@ from octavo.deploy.rules import A310P, A910B, ASCEND, CPU, CT, CUDA, NPUS, PACKE
 from octavo.scheme import FP8, FP8A16, W8A8, W8A16
 
 # The formats that these rules were written for. In any other, even a float layer gets the verdict "unknown".
-KNOWN_FORMATS = FLOAT, *PACKED, *TORCHAO, *ASCEND, "gguf", "mobilint"
+KNOWN_FORMATS = FLOAT, *PACKED, *TORCHAO, *ASCEND, "gguf", "mobilint", "onnx"
 MARLIN_GROUPS = None, 32, 64, 128
 
 _MIXED = "model_executor/kernels/linear/mixed_precision"
