@@ -22,7 +22,7 @@ test: .venv/installed-dev
 test-engines: .venv/installed-dev .venv-vllm/plugin
 	$(BIN)/pytest -q -m "engines and not full"
 
-test-full: .venv/installed-dev .venv-vllm/plugin .venv-makers/installed .venv-oldest/installed $(if $(LLAMA_CPP),,.llama-cpp)
+test-full: .venv/installed-dev .venv-vllm/plugin .venv-makers/installed .venv-oldest/installed .venv-optimum/installed $(if $(LLAMA_CPP),,.llama-cpp)
 	$(BIN)/pytest -q -m full
 
 # The first line fails where the tests would only skip.
@@ -67,6 +67,12 @@ lint: .venv/installed-dev
 	.venv-makers/bin/pip install -q "$(TORCH)"
 	.venv-makers/bin/pip install -q "$(TORCH)" llmcompressor==0.15.0 auto-round==0.16.1 msmodelslim==26.1.0 sentence-transformers
 	.venv-makers/bin/pip install -q --no-deps --target .venv-makers/old-torchao torchao==0.13.0
+	touch $@
+
+# Optimum, which sentence-transformers runs ONNX with, needs transformers 4. A test puts these ahead of .venv's own.
+.venv-optimum/installed: | .venv/created
+	$(BIN)/pip install -q --no-deps --upgrade --target .venv-optimum optimum-onnx==0.1.0 optimum==2.1.0 \
+		sentence-transformers==5.7.0 transformers==4.57.6 tokenizers==0.22.2 huggingface_hub==0.36.2
 	touch $@
 
 # The lowest releases that pyproject.toml allows, under the other Python. The tests install a wheel into it.

@@ -9,8 +9,8 @@ from octavo.benchmark import builtin_engine, vllm_engine
 from octavo.deploy import target
 from octavo.deploy.vllm import command
 from octavo.errors import OctavoError, from_os_error, require_count
-from octavo.evaluation.engines import engine_name
 from octavo.evaluation import pairing, recording
+from octavo.evaluation.engines import engine_name
 from octavo.models import architecture
 from octavo.models.model import Model
 from octavo.results import Measure, Measurements, Speed, Workload

@@ -16,8 +16,8 @@ from octavo.data import beir, overlap, sources, tokens
 from octavo.data.encoding import Encoder
 from octavo.data.read_context import quoted
 from octavo.errors import OctavoError, abbreviate, from_os_error, require_count
-from octavo.evaluation.engines import engine_name
 from octavo.evaluation import classification, pairing, quality, recording, retrieval, scoring
+from octavo.evaluation.engines import engine_name
 from octavo.evaluation.pairing import Checkpoint, Pairing
 from octavo.evaluation.recording import count_flags
 from octavo.kernels import dispatch

@@ -16,8 +16,8 @@ from octavo.data import bm25, tokens
 from octavo.data.beir import Collection
 from octavo.data.encoding import Encoder
 from octavo.data.layouts import Query
-from octavo.evaluation.engines import walker_for
 from octavo.evaluation import batching, embeddings, paired_scores, scoring
+from octavo.evaluation.engines import walker_for
 from octavo.models.model import Model
 from octavo.models.walker import Walker
 from octavo.util import progress

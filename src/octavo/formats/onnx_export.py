@@ -5,11 +5,13 @@ import logging
 import warnings
 from copy import deepcopy
 from functools import lru_cache, partial
-from typing import cast
+from typing import Any, cast
+from unittest.mock import patch
 
 import onnx
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
 
 from octavo.errors import OctavoError, summary
@@ -17,7 +19,8 @@ from octavo.formats.layout import Layout
 from octavo.models.model import linear_shape
 
 OPSET = 21  # the first in which QuantizeLinear takes a scale for each token
-PLACEHOLDER = "octavo"  # the domain of those nodes. Their attribute `module` names the layer.
+CONTRIB = "com.microsoft"  # the domain of ONNX Runtime's own operators
+PLACEHOLDER = "octavo"  # the domain of the placeholders, whose attribute `module` names the layer
 
 
 class _Exported(nn.Module):
@@ -31,7 +34,7 @@ class _Exported(nn.Module):
 
 
 def export(layout: Layout) -> onnx.ModelProto:
-    """Its initializers are named after the model's parameters and buffers, and only the buffers have their values."""
+    """The float weights and the embedding are further inputs, under the names that they have in the model."""
     model = layout.model
     quantized = {name for name, key in model.stored_as.items() if key in layout.layers}
     try:
@@ -55,7 +58,7 @@ def _export(skeleton: PreTrainedModel, quantized: frozenset[str], embeds: bool) 
     axes = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
     # The exporter's warnings are about its own internals.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), patch("torch.nn.functional.scaled_dot_product_attention", _attention):
         program = torch.onnx.export(
             _Exported(_without_weights(skeleton, quantized), inputs, outputs).eval(),
             tuple(torch.ones(2, 9, dtype=torch.long) for _ in inputs),
@@ -63,13 +66,17 @@ def _export(skeleton: PreTrainedModel, quantized: frozenset[str], embeds: bool) 
             output_names=outputs,
             dynamic_shapes=(tuple(axes for _ in inputs),),
             opset_version=OPSET,
-            optimize=False,  # It would fold the stand-ins for the weights into constants.
+            optimize=False,  # That comes below, when the stand-ins for the weights can no longer be taken for constants.
             verbose=False,
         )
     assert program
     program.rename_axes(dict(zip(map(str, program.model.graph.inputs[0].shape or ()), ("batch", "sequence"), strict=True)))
-    for value in list(program.model.graph.initializers.values()):
-        value.name = str(value.name).removeprefix("model.")
+    graph, weights = program.model.graph, skeleton.state_dict()
+    for name in [name for name in graph.initializers if name.removeprefix("model.") in weights]:
+        value = graph.initializers.pop(name)
+        value.name, value.const_value = name.removeprefix("model."), None
+        graph.inputs.append(value)
+    program.optimize()
     proto = program.model_proto
     # The exporter's notes hold stack traces, with the paths of this machine.
     for part in proto, proto.graph, *proto.graph.node, *proto.graph.value_info, *proto.graph.input, *proto.graph.output:
@@ -80,8 +87,6 @@ def _export(skeleton: PreTrainedModel, quantized: frozenset[str], embeds: bool) 
 def _without_weights(skeleton: PreTrainedModel, quantized: frozenset[str]) -> PreTrainedModel:
     model = deepcopy(skeleton)
     model.config.use_cache = False
-    # The exporter adds a pass over the attention weights to SDPA, to replace NaNs that eager attention never makes.
-    model.set_attn_implementation("eager")
     for name, module in model.named_modules():
         for leaf, parameter in list(module.named_parameters(recurse=False)):
             # The exporter runs on shapes alone, and the number of a table's rows does not show in the graph.
@@ -92,8 +97,27 @@ def _without_weights(skeleton: PreTrainedModel, quantized: frozenset[str]) -> Pr
     return model
 
 
+def _attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **options: Any) -> Tensor:
+    """SDPA as ONNX Runtime's fused operator, which is faster on long texts. Tensors are [batch, heads, tokens, size]."""
+    if attn_mask is None or attn_mask.ndim != 4 or options.get("is_causal") or options.get("enable_gqa"):
+        return scaled_dot_product_attention(query, key, value, attn_mask, **options)
+    if attn_mask.dtype == torch.bool:
+        attn_mask = torch.where(attn_mask, 0.0, torch.finfo(query.dtype).min)
+    batch, heads, length, size = query.shape
+    merged = [part.transpose(1, 2).flatten(2) for part in (query, key, value)]
+    output = torch.onnx.ops.symbolic(
+        f"{CONTRIB}::MultiHeadAttention",
+        [*merged, None, None, attn_mask.expand(-1, -1, length, -1)],
+        {"num_heads": heads, "scale": float(options.get("scale") or size**-0.5)},
+        dtype=query.dtype,
+        shape=[batch, length, merged[2].shape[2]],
+        version=1,
+    )
+    return output.unflatten(2, (heads, -1)).transpose(1, 2)
+
+
 def _placeholder(layer: nn.Module, name: str, width: int, x: Tensor) -> Tensor:
-    """The bias stays a node of its own, which ONNX Runtime fuses with the GELU or the LayerNorm after it."""
+    """The bias stays a node of its own, which ONNX Runtime fuses with a GELU after it."""
     shape = [*x.shape[:-1], width]
     y = torch.onnx.ops.symbolic(f"{PLACEHOLDER}::Linear", [x], {"module": name}, dtype=x.dtype, shape=shape, version=1)
     return y if layer.bias is None else y + cast(Tensor, layer.bias)

@@ -17,9 +17,9 @@ from octavo.errors import OctavoError
 from octavo.formats import onnx_export
 from octavo.formats.format import Items
 from octavo.formats.layout import Layout
+from octavo.formats.onnx_export import CONTRIB
 from octavo.weight import QuantizedWeight, pair_sums, quant_max
 
-_CONTRIB = "com.microsoft"
 _ZERO = numpy.uint8(128)  # the unsigned code that stands for 0
 
 
@@ -29,6 +29,7 @@ class _Builder:
     def __init__(self) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: list[TensorProto] = []
+        self.zero_points: dict[str, str] = {}  # one for each token, by the shape of the tokens
         self._known: dict[str, str] = {}
 
     def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
@@ -53,14 +54,15 @@ def build(layout: Layout, items: Items, pair_limit: int) -> onnx.ModelProto:
     for key, value in items.items():
         if isinstance(value, Tensor):
             builder.weight(key, value.float() if value.is_floating_point() else value)
-    for buffer in (tensor for tensor in graph.initializer if tensor.name not in stored_as):
-        builder.nodes.append(helper.make_node("Constant", [], [buffer.name], value=buffer))
+    builder.nodes += [helper.make_node("Constant", [], [tensor.name], value=tensor) for tensor in graph.initializer]
 
+    _tune(graph, exact=all(weight.scheme.weight_only for weight in weights.values()))
+    token_axes = {value.name: str(value.type.tensor_type.shape.dim[:-1]) for value in graph.value_info}
     for node in graph.node:
         node.input[:] = [stored_as.get(name, name) for name in node.input]
         if node.domain == onnx_export.PLACEHOLDER:
-            key = stored_as[f"{node.attribute[0].s.decode()}.weight"]
-            result = _linear(builder, node.input[0], key, weights[key], pair_limit)
+            key, x = stored_as[f"{node.attribute[0].s.decode()}.weight"], node.input[0]
+            result = _linear(builder, x, token_axes.get(x, x), key, weights[key], pair_limit)
         elif node.op_type == "Gather" and node.input[0] in weights:
             result = _look_up(builder, node.input[1], node.input[0], weights[node.input[0]])
         elif read := weights.keys() & set(node.input):
@@ -70,12 +72,12 @@ def build(layout: Layout, items: Items, pair_limit: int) -> onnx.ModelProto:
             continue
         builder.nodes.append(helper.make_node("Identity", [result], node.output))
 
-    # ONNX Runtime needs the shapes of intermediate values for its fusions. Those of the stand-ins are wrong.
-    shapes = [value for value in graph.value_info if value.name not in stored_as]
+    # ONNX Runtime needs the shapes of intermediate values for its fusions.
+    inputs, shapes = ([one for one in values if one.name not in stored_as] for values in (graph.input, graph.value_info))
     initializers = {tensor.name: tensor for tensor in builder.initializers}.values()
-    opsets = [helper.make_opsetid("", onnx_export.OPSET), helper.make_opsetid(_CONTRIB, 1)]
+    opsets = [helper.make_opsetid("", onnx_export.OPSET), helper.make_opsetid(CONTRIB, 1)]
     return helper.make_model(
-        helper.make_graph(builder.nodes, "model", graph.input, graph.output, list(initializers), value_info=shapes),
+        helper.make_graph(builder.nodes, "model", inputs, graph.output, list(initializers), value_info=shapes),
         opset_imports=opsets,
         ir_version=helper.find_min_ir_version_for(opsets[:1]),
         producer_name="octavo",
@@ -83,27 +85,38 @@ def build(layout: Layout, items: Items, pair_limit: int) -> onnx.ModelProto:
     )
 
 
-def _linear(builder: _Builder, x: str, key: str, weight: QuantizedWeight, pair_limit: int) -> str:
+def _tune(graph: onnx.GraphProto, exact: bool) -> None:
+    """Change nodes to the forms that ONNX Runtime runs fastest."""
+    normalized = {node.input[0] for node in graph.node if node.op_type == "LayerNormalization"}
+    for node in graph.node:
+        if node.op_type == "Add" and node.output[0] in normalized:
+            node.op_type = "Sum"  # An Add would be fused into SkipLayerNormalization, which is slower than the two.
+        elif node.op_type == "Gelu" and not exact:
+            # This is within 0.0005 of GELU, far less than a step of the 8 bits that the result is rounded to.
+            del node.attribute[:]
+            node.attribute.append(helper.make_attribute("approximate", "tanh"))
+
+
+def _linear(builder: _Builder, x: str, token_axes: str, key: str, weight: QuantizedWeight, pair_limit: int) -> str:
     op, constant, (n, k) = builder.op, builder.constant, weight.codes.shape
     if weight.scheme.weight_only:
         # ONNX Runtime computes this once, when it loads the file.
         values = op("Reshape", _dequantize(builder, *_groups(builder, key, weight)), constant([n, k]))
         return op("MatMul", x, op("Transpose", values))
 
-    last = constant([-1])
-    peaks = op("Max", op("ReduceMax", x, last), op("Neg", op("ReduceMin", x, last)), constant(numpy.float32(1e-30)))
+    # A token of zeros has the scale 0. Whatever codes that gives, their product is multiplied by 0 again.
+    peaks = op("Max", op("ReduceMax", x, constant([-1])), op("Neg", op("ReduceMin", x, constant([-1]))))
     token_scales = op("Div", peaks, constant(numpy.float32(quant_max(weight.scheme))))
-    zeros = op("Expand", constant(_ZERO), op("Shape", token_scales))
-    inputs = op("QuantizeLinear", x, token_scales, zeros, axis=-1, block_size=k)
+    if token_axes not in builder.zero_points:
+        builder.zero_points[token_axes] = op("Expand", constant(_ZERO), op("Shape", token_scales))
+    inputs = op("QuantizeLinear", x, token_scales, builder.zero_points[token_axes], axis=-1, block_size=k)
 
     codes, zero = weight.codes.T, constant(numpy.int8(0))
     if pair_sums(weight.codes.short()).abs().max() > pair_limit:
         # Signed codes would saturate on x86 without VNNI. Unsigned ones take a slower kernel there, which does not.
         codes, zero = codes.view(torch.uint8) ^ int(_ZERO), constant(_ZERO)
-    stored = builder.weight(key, codes), builder.weight(f"{key}_scale", weight.scales[:, 0].float())
-    one = constant(numpy.float32(1))
-    product = op("MatMulIntegerToFloat", inputs, stored[0], one, stored[1], constant(_ZERO), zero, domain=_CONTRIB)
-    return op("Mul", product, token_scales)
+    matrix, scales = builder.weight(key, codes), builder.weight(f"{key}_scale", weight.scales[:, 0].float())
+    return op("MatMulIntegerToFloat", inputs, matrix, token_scales, scales, constant(_ZERO), zero, domain=CONTRIB)
 
 
 def _look_up(builder: _Builder, ids: str, key: str, table: QuantizedWeight) -> str:
