@@ -19,6 +19,7 @@ from engine import ROOT
 from huggingface_hub import hf_hub_download
 from onnxruntime.quantization import QuantType, quantize_dynamic
 from transformers import AutoModel, AutoModelForTokenClassification, AutoTokenizer
+from transformers.models.bert.modeling_bert import BertPooler
 
 import octavo
 from octavo import OctavoError, Recipe
@@ -216,10 +217,20 @@ def test_a_model_that_does_not_export_is_refused_before_calibration(tmp_path, ou
 
 
 @pytest.mark.full
-def test_verification_runs_the_graph(encoder, out, monkeypatch):
+def test_verification_runs_the_graph(encoder, written, out, monkeypatch):
     """The weights are sound, so Octavo's own kernels would see nothing wrong."""
     monkeypatch.setattr(onnx_graph, "quant_max", lambda scheme: 10_000)
     with pytest.raises(OctavoError, match="Verification failed: the mean cosine"):
+        octavo.quantize(encoder, out, ONNX)
+    with pytest.raises(OctavoError, match=r"In ONNX Runtime .* the mean cosine"):
+        octavo.convert(written, out.with_name("converted"), "onnx")
+
+
+@pytest.mark.full
+def test_a_graph_for_only_short_texts_is_refused(encoder, out, monkeypatch):
+    real = BertPooler.forward
+    monkeypatch.setattr(BertPooler, "forward", lambda self, x: real(self, x if x.shape[1] <= 50 else x.flip(1)))
+    with pytest.raises(OctavoError, match="only for up to 50 tokens"):
         octavo.quantize(encoder, out, ONNX)
 
 

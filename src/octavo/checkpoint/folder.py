@@ -101,7 +101,7 @@ def weight_entry(names: Collection[str], config: dict[str, Any]) -> str | None:
         candidates += [name for name in tool_files if name.endswith(ending)]
     # Many models come with an ONNX export, whose tensors have lost their names. Only Octavo's has this in its config.
     if isinstance(settings := config.get("quantization_config"), dict) and settings.get("quant_method") == "onnx":
-        candidates = [ONNX_FILE]
+        return ONNX_FILE
     return next((name for name in candidates if name in names), None)
 
 

@@ -22,7 +22,6 @@ from octavo.checkpoint.header import Header, parse_header, read_header
 from octavo.checkpoint.pickles import unpickle
 from octavo.checkpoint.source import Source, shard_names
 from octavo.errors import OctavoError, abbreviate, damaged, summary
-from octavo.registry import ONNX_FILE
 from octavo.util.files import read_json, refuse_lfs_pointer
 
 _DTYPES = {
@@ -118,7 +117,7 @@ Store = dict[str, Stored]
 def open_store(folder: Path) -> Store:
     """Check every weight file's header, and list the tensors."""
     config = read_optional_json(folder / "config.json")
-    entry = weight_entry([name for name in (*(path.name for path in folder.iterdir()), ONNX_FILE) if (folder / name).exists()], config)
+    entry = weight_entry([path.name for path in folder.iterdir() if path.exists()], config)
     if entry is None:
         raise OctavoError(f"{folder} has no weights: none of {', '.join(WEIGHT_FILES)}. Download the model again.")
     shards = weight_files(folder, entry)

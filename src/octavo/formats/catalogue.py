@@ -84,7 +84,7 @@ def require_architecture(target: Format, source: Source, kind: Kind | None) -> N
         return
     kind = kind or kinds.detect(source) or "generator"
     if reason := target.model_obstacle(architecture.build(source, kind), kind):
-        raise OctavoError(f"{target.name} cannot hold this model: {reason}. Use --format compressed-tensors or gguf.")
+        raise OctavoError(f"{target.name} cannot hold this model: {reason}. Use --format compressed-tensors.")
 
 
 def require_fit(target: Format, schemes: Collection[Scheme], cache: bool, layout: Layout | None = None) -> None:

@@ -21,7 +21,7 @@ from octavo.formats.format import Engine, Format, Item, ItemReader, Json, Writer
 from octavo.formats.layout import Layout
 from octavo.formats.sharding import Part, Shard
 from octavo.models.experts import Experts
-from octavo.models.model import owners
+from octavo.models.model import owners, stored_scheme
 from octavo.recipe import Kind
 from octavo.registry import ONNX_FILE
 from octavo.scheme import W8A8, W8A16, Scheme
@@ -39,13 +39,13 @@ def _holds(scheme: Scheme) -> bool:
 
 
 def _model_obstacle(skeleton: PreTrainedModel, kind: Kind) -> str | None:
+    if kind == "generator":
+        return "it generates, and Octavo writes ONNX only for embedders, rerankers and classifiers (see --kind)"
+    if kind == "reranker" and skeleton.can_generate() and not skeleton.config.is_encoder_decoder:
+        return "it ranks with a language model's head, which Octavo does not write in ONNX"
     with needs_extra("onnx", "Writing ONNX"):
         import onnxruntime  # noqa: F401
         import onnxscript  # noqa: F401
-    if kind == "generator":
-        return "it generates, and Octavo writes ONNX only for embedders, rerankers and classifiers"
-    if kind == "reranker" and skeleton.can_generate() and not skeleton.config.is_encoder_decoder:
-        return "it ranks with a language model's head, which Octavo does not write in ONNX"
     return _too_large(sum(parameter.numel() for parameter in skeleton.parameters()))
 
 
@@ -74,8 +74,13 @@ def _tensor_bytes(layout: Layout, key: str) -> int:
 
 
 def _notes(layout: Layout) -> list[str]:
-    if any(layer.scheme.weight_only for layer in layout.only_blocks().layers.values()):
+    if layout.usual_scheme.weight_only:
         return [f"ONNX Runtime runs {W8A16} in float32, so only the file is smaller. {W8A8} is also faster."]
+    if layout.model.format != "onnx" and stored_scheme(layout.model) == W8A8:
+        return [
+            "Codes that were rounded for another format take a slower kernel on x86 without VNNI. For the fastest "
+            "and smallest file, run `octavo quantize --format onnx` on the original."
+        ]
     return []
 
 

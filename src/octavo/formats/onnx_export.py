@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 
 from octavo.errors import OctavoError, summary
 from octavo.formats.layout import Layout
+from octavo.models.architecture import context_length
 from octavo.models.model import linear_shape
 
 OPSET = 21  # the first in which QuantizeLinear takes a scale for each token
@@ -69,7 +70,11 @@ def _export(skeleton: PreTrainedModel, quantized: frozenset[str], embeds: bool) 
             optimize=False,  # That comes below, when the stand-ins for the weights can no longer be taken for constants.
             verbose=False,
         )
-    assert program
+    assert program and program.exported_program
+    # Where a model takes another path for longer texts, the graph has only the first, and nothing would show it.
+    longest = min(bounds.upper for bounds in program.exported_program.range_constraints.values())
+    if longest < min(context_length(skeleton), 2**31) - 1:
+        raise torch.onnx.OnnxExporterError(f"its graph would be right only for up to {longest} tokens")
     program.rename_axes(dict(zip(map(str, program.model.graph.inputs[0].shape or ()), ("batch", "sequence"), strict=True)))
     graph, weights = program.model.graph, skeleton.state_dict()
     for name in [name for name in graph.initializers if name.removeprefix("model.") in weights]:
@@ -78,6 +83,8 @@ def _export(skeleton: PreTrainedModel, quantized: frozenset[str], embeds: bool) 
         graph.inputs.append(value)
     program.optimize()
     proto = program.model_proto
+    if any(attribute.HasField("g") for node in proto.graph.node for attribute in node.attribute):
+        raise torch.onnx.OnnxExporterError("its graph has branches or loops")
     # The exporter's notes hold stack traces, with the paths of this machine.
     for part in proto, proto.graph, *proto.graph.node, *proto.graph.value_info, *proto.graph.input, *proto.graph.output:
         part.ClearField("metadata_props")

@@ -18,6 +18,7 @@ from octavo.formats import onnx_export
 from octavo.formats.format import Items
 from octavo.formats.layout import Layout
 from octavo.formats.onnx_export import CONTRIB
+from octavo.formats.onnx_tuning import tuned_nodes
 from octavo.weight import QuantizedWeight, pair_sums, quant_max
 
 _ZERO = numpy.uint8(128)  # the unsigned code that stands for 0
@@ -56,9 +57,8 @@ def build(layout: Layout, items: Items, pair_limit: int) -> onnx.ModelProto:
             builder.weight(key, value.float() if value.is_floating_point() else value)
     builder.nodes += [helper.make_node("Constant", [], [tensor.name], value=tensor) for tensor in graph.initializer]
 
-    _tune(graph, exact=all(weight.scheme.weight_only for weight in weights.values()))
     token_axes = {value.name: str(value.type.tensor_type.shape.dim[:-1]) for value in graph.value_info}
-    for node in graph.node:
+    for node in tuned_nodes(graph, rounds_activations=not layout.usual_scheme.weight_only):
         node.input[:] = [stored_as.get(name, name) for name in node.input]
         if node.domain == onnx_export.PLACEHOLDER:
             key, x = stored_as[f"{node.attribute[0].s.decode()}.weight"], node.input[0]
@@ -83,18 +83,6 @@ def build(layout: Layout, items: Items, pair_limit: int) -> onnx.ModelProto:
         producer_name="octavo",
         producer_version=version("octavo"),
     )
-
-
-def _tune(graph: onnx.GraphProto, exact: bool) -> None:
-    """Change nodes to the forms that ONNX Runtime runs fastest."""
-    normalized = {node.input[0] for node in graph.node if node.op_type == "LayerNormalization"}
-    for node in graph.node:
-        if node.op_type == "Add" and node.output[0] in normalized:
-            node.op_type = "Sum"  # An Add would be fused into SkipLayerNormalization, which is slower than the two.
-        elif node.op_type == "Gelu" and not exact:
-            # This is within 0.0005 of GELU, far less than a step of the 8 bits that the result is rounded to.
-            del node.attribute[:]
-            node.attribute.append(helper.make_attribute("approximate", "tanh"))
 
 
 def _linear(builder: _Builder, x: str, token_axes: str, key: str, weight: QuantizedWeight, pair_limit: int) -> str:

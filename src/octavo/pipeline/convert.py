@@ -23,6 +23,7 @@ from octavo.pipeline import estimate, outer_layers, output, report, roundtrip, w
 from octavo.pipeline.destination import check_output
 from octavo.pipeline.job import Job, identity
 from octavo.pipeline.quantized_source import dequantized
+from octavo.pipeline.verify import require_sound_graph
 from octavo.pipeline.workspace import Workspace, workspace
 from octavo.recipe import Recipe
 from octavo.util import progress
@@ -138,6 +139,8 @@ def _run(job: Job, work: Workspace, clock: Clock) -> Manifest:
             figures = roundtrip.compare(
                 job.model, written, job.layers, lambda: step("Comparing codes", comparing / len(job.layers))
             )
+            if job.format.engine and has_tokenizer(job.model.source):
+                require_sound_graph(job, written)
 
     assert job.model.format
     source, earlier = source_record(job.model, job.fingerprint), job.model.source.manifest

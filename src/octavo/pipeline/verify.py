@@ -8,9 +8,11 @@ from octavo.errors import OctavoError, VerdictError
 from octavo.evaluation import layer_error, quality
 from octavo.evaluation.engines import engine_name
 from octavo.evaluation.pairing import open_for_scoring
-from octavo.evaluation.scoring import EvalSet
+from octavo.evaluation.scoring import EvalSet, built_in_eval_set
 from octavo.kernels import dispatch
 from octavo.manifest import Verification
+from octavo.models import architecture
+from octavo.models.model import Model
 from octavo.pipeline.job import Job
 from octavo.scheme import W8A16
 from octavo.util.progress import Step
@@ -60,6 +62,18 @@ def require_sound(job: Job, eval_set: EvalSet, folder: Path, step: Step) -> Veri
         f"{worst.name}, whose output is {worst_output}. {_remedy(job, worst.name)}, or add --no-verify to finish the "
         "checkpoint as it is."
     )
+
+
+def require_sound_graph(job: Job, written: Model) -> None:
+    """For `convert`. A file that holds a graph could compute something else, even with the right weights."""
+    eval_set = built_in_eval_set(job.model, architecture.tokenizer(job.model.source))
+    [figures] = quality.measure(job.model, [written], eval_set, lambda *_: None)
+    for key, limit in _limits(job).items():
+        if figures.get(key) is not None and not _within(key, figures[key], limit):
+            raise VerdictError(
+                f"In {engine_name(written)}, {_NAMES[key]} is {figures[key]:.3g} against the source's decoded weights, "
+                f"and the limit is {limit}. Use another --format."
+            )
 
 
 def _limits(job: Job) -> dict[str, float]:
