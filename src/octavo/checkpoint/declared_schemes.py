@@ -56,6 +56,8 @@ def usual_scheme(source: Source) -> Scheme | None:
             raise not_8_bit("This checkpoint, in its experts,", 4)
         if format == "mlx":
             return mlx_scheme(source, source.config["quantization"])
+        if format == "onnx":
+            return Scheme.named(settings["scheme"], int(settings["group_size"] or 0))
         if format == "torchao":
             return torchao_schemes(source)[0]
         if format == "ascend":

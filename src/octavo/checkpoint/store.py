@@ -16,7 +16,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from octavo.checkpoint import hub
+from octavo.checkpoint import hub, onnx_file
 from octavo.checkpoint.folder import WEIGHT_FILES, read_optional_json, weight_entry, weight_files
 from octavo.checkpoint.header import Header, parse_header, read_header
 from octavo.checkpoint.pickles import unpickle
@@ -175,6 +175,8 @@ def list_file(path: Path) -> list[Stored]:
     if not path.is_file():
         raise OctavoError(f"The shard {path} is missing. Download it again.")
     refuse_lfs_pointer(path)
+    if path.suffix == ".onnx":
+        return [Stored(path, *entry) for entry in onnx_file.initializers(path)]
     if path.suffix != ".safetensors":
         return [Stored(path, name, tuple(value.shape), value.dtype, None) for name, value in unpickle(path)[0].items()]
     try:

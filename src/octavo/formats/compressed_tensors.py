@@ -19,7 +19,7 @@ from octavo.checkpoint.quant_config import unreadable
 from octavo.checkpoint.source import Source
 from octavo.checkpoint.store import Store, Stored
 from octavo.errors import MisplacedTensorError
-from octavo.families.known import EMBEDDING_IN_VLLM, HEAD_IN_VLLM, NO_CACHE_SCALES_IN_VLLM
+from octavo.families.known import EMBEDDING_IN_VLLM, HEAD_IN_VLLM
 from octavo.families.layer_names import is_routed
 from octavo.formats import block_shapes, decoding, gpt_oss, naming, plain_codes
 from octavo.formats.decoding import contradiction, require
