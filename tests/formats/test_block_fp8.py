@@ -68,7 +68,12 @@ def test_gptq_is_closer_than_rounding_to_nearest(wide, tmp_path, scheme):
 def test_transformers_loads_the_fp8_format(wide, out):
     record = octavo.quantize(wide, out, Recipe(format="fp8", ignore="layers.1.self_attn.o_proj"))
     config = tiny.config(out)["quantization_config"]
-    assert config["weight_block_size"] == [128, 128] and record["loaders"] == ["octavo", "vllm", "sglang", "transformers"]
+    assert config["weight_block_size"] == [128, 128] and record["loaders"] == [
+        "octavo",
+        "vllm",
+        "sglang",
+        "transformers",
+    ]
     assert tiny.tensors(out)["model.layers.1.mlp.experts.3.up_proj.weight_scale_inv"].dtype == torch.float32
     theirs, ours = tiny.pretrained(out), octavo.load(out)
     for name in "model.layers.0.mlp.down_proj", "model.layers.1.self_attn.o_proj":
@@ -81,7 +86,11 @@ def test_transformers_loads_the_fp8_format(wide, out):
     ("changes", "scheme", "message"),
     [
         ({}, "fp8-block", r"128 does not divide the 64 of .*q_proj\. Add --group-size 32"),
-        ({**WIDE, "head_dim": 32}, "fp8-block", r"fuses .*k_proj with other layers.* its 64 outputs\. Add --group-size 64"),
+        (
+            {**WIDE, "head_dim": 32},
+            "fp8-block",
+            r"fuses .*k_proj with other layers.* its 64 outputs\. Add --group-size 64",
+        ),
         ({**WIDE, "model_type": "phi3", "num_key_value_heads": 1}, "fp8-block", r"splits .*qkv_proj.* 64 outputs"),
         ({"intermediate_size": 72}, "fp8-block", r"Use --scheme fp8, or --ignore"),
         ({"intermediate_size": 72}, "mxfp8", r"32 divides, and that of .*down_proj is 72"),
@@ -100,7 +109,9 @@ def test_a_short_last_block_of_outputs_is_written_where_engines_take_it(tmp_path
 
 
 def test_the_fp8_format_has_no_scales_per_channel(original, out):
-    with pytest.raises(OctavoError, match="fp8 cannot hold this model: it has no layout for fp8. Use --format compressed"):
+    with pytest.raises(
+        OctavoError, match="fp8 cannot hold this model: it has no layout for fp8. Use --format compressed"
+    ):
         octavo.quantize(original(), out, Recipe(scheme="fp8", format="fp8"))
 
 
@@ -129,7 +140,11 @@ def test_what_engines_misread_is_said(tmp_path, out, caplog, model_type, changes
 @pytest.mark.engines
 @pytest.mark.full
 def test_vllm_loads_them(wide, tmp_path):
-    recipes = {"ct": Recipe(scheme="fp8-block"), "mx": Recipe(scheme="mxfp8"), "fp8": Recipe(format="fp8", ignore="o_proj")}
+    recipes = {
+        "ct": Recipe(scheme="fp8-block"),
+        "mx": Recipe(scheme="mxfp8"),
+        "fp8": Recipe(format="fp8", ignore="o_proj"),
+    }
     for name, recipe in recipes.items():
         octavo.quantize(wide, tmp_path / name, recipe)
     engine.assert_vllm_agrees([tmp_path / name for name in recipes], tmp_path, plugin=True)

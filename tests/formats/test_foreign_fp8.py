@@ -83,12 +83,17 @@ def test_other_names_and_types_of_scales(original, out, ending, tile, stored, co
     assert_reads_as(*foreign.rewrite(original(), out, encode, foreign.BLOCK_CONFIG | config), scheme)
 
 
-@pytest.mark.parametrize(("algorithm", "scheme"), [("FP8", "fp8-static"), ("W8A8_SQ_PER_CHANNEL", "w8a8-static-prescaled")])
+@pytest.mark.parametrize(
+    ("algorithm", "scheme"), [("FP8", "fp8-static"), ("W8A8_SQ_PER_CHANNEL", "w8a8-static-prescaled")]
+)
 def test_modelopt(original, out, algorithm, scheme):
     checkpoint, decoded = foreign.modelopt(original(), out, algorithm)
     ours, expected = weights(checkpoint), weights(decoded)
     assert all(torch.equal(ours[name], expected[name]) for name in expected)
-    assert (report := octavo.check(checkpoint))["ok"] and (report["format"], report["schemes"]) == ("modelopt", [scheme])
+    assert (report := octavo.check(checkpoint))["ok"] and (report["format"], report["schemes"]) == (
+        "modelopt",
+        [scheme],
+    )
     assert 0 < tiny.typical_error(tiny.logits(octavo.load(checkpoint)), tiny.logits(tiny.pretrained(decoded))) < 0.2
 
 
@@ -114,7 +119,9 @@ def test_a_conversion_between_layouts_keeps_every_code(original, out, tmp_path, 
     there = octavo.convert(checkpoint, tmp_path / "there", "compressed-tensors")
     octavo.convert(tmp_path / "there", tmp_path / "back", "fp8")
     before, after = tiny.tensors(checkpoint), tiny.tensors(tmp_path / "back")
-    assert before.keys() == after.keys() and all(torch.equal(before[name].float(), after[name].float()) for name in before)
+    assert before.keys() == after.keys() and all(
+        torch.equal(before[name].float(), after[name].float()) for name in before
+    )
     assert ("vllm" in there["loaders"]) == (size == 32)
 
 
@@ -123,7 +130,9 @@ def test_a_conversion_keeps_quantized_mtp_layers(out, tmp_path):
     checkpoint, _ = foreign.block_fp8(source, out, pattern=re.compile(rf"^(?!.*eh_proj).*{foreign.LINEAR.pattern}"))
     record = octavo.convert(checkpoint, tmp_path / "converted", "compressed-tensors")
     assert codes(tmp_path / "converted") == codes(checkpoint) and record["conversion"]["dequantized"] == []
-    assert not any("layers\\.3" in entry for entry in tiny.config(tmp_path / "converted")["quantization_config"]["ignore"])
+    assert not any(
+        "layers\\.3" in entry for entry in tiny.config(tmp_path / "converted")["quantization_config"]["ignore"]
+    )
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_5_moe_text", "qwen3_vl_moe", "granitemoe", "llama4_text"])
@@ -149,9 +158,14 @@ def test_stacked_experts_in_blocks(out, tmp_path, model_type):
 def test_stacked_experts_by_channel_or_tensor(tmp_path, out, model_type, tile, shape, ending):
     def encode(name, weight):
         values, scales, decoded = foreign.in_tiles(weight, *(tile if weight.ndim == 3 else (1, None)))
-        return {name: values} | ({name + ending: shape(scales)} if weight.ndim == 3 else {f"{name}_scale": scales}), decoded
+        return {name: values} | (
+            {name + ending: shape(scales)} if weight.ndim == 3 else {f"{name}_scale": scales}
+        ), decoded
 
-    config = {"quant_method": "fbgemm_fp8", "modules_to_not_convert": ["in_proj_a", "in_proj_b", "in_proj_qkv", "in_proj_z"]}
+    config = {
+        "quant_method": "fbgemm_fp8",
+        "modules_to_not_convert": ["in_proj_a", "in_proj_b", "in_proj_qkv", "in_proj_z"],
+    }
     assert_reads_as(*foreign.rewrite(stacked(tmp_path, model_type), out, encode, config, STACKS), "fp8")
 
 
@@ -160,9 +174,18 @@ def test_stacked_experts_by_channel_or_tensor(tmp_path, out, model_type, tile, s
     [
         (lambda tensors, name: tensors.pop(f"{name}_scale_inv"), r"up_proj\.weight_scale_inv is missing"),
         (lambda tensors, name: tensors.pop(name), r"up_proj\.weight_scale_inv"),
-        (lambda tensors, name: tensors.update({f"{name}_scale_inv": torch.ones(2, 2)}), r"up_proj.*\[2, 2\], not \[3, 2\]"),
-        (lambda tensors, name: tensors[f"{name}_scale_inv"].fill_(torch.nan), r"up_proj\.weight_scale_inv.*finite|finite.*up_proj"),
-        (lambda tensors, name: tensors.update({name: tensors[name].to(torch.float8_e5m2)}), r"up_proj\.weight is.*e5m2"),
+        (
+            lambda tensors, name: tensors.update({f"{name}_scale_inv": torch.ones(2, 2)}),
+            r"up_proj.*\[2, 2\], not \[3, 2\]",
+        ),
+        (
+            lambda tensors, name: tensors[f"{name}_scale_inv"].fill_(torch.nan),
+            r"up_proj\.weight_scale_inv.*finite|finite.*up_proj",
+        ),
+        (
+            lambda tensors, name: tensors.update({name: tensors[name].to(torch.float8_e5m2)}),
+            r"up_proj\.weight is.*e5m2",
+        ),
         (lambda tensors, name: tensors.update({name: tensors[name].bfloat16()}), r"up_proj\.weight_scale_inv"),
     ],
 )

@@ -125,7 +125,9 @@ def test_no_product_saturates(limited):
 
 
 def test_clamping_moves_only_the_pairs_that_are_over_the_limit():
-    weight = rtn.quantize(torch.tensor([[127.0, 4, -127, -6, 127, -127, 64, 64, 127]]), W8A8, torch.float32, narrow_range=True)
+    weight = rtn.quantize(
+        torch.tensor([[127.0, 4, -127, -6, 127, -127, 64, 64, 127]]), W8A8, torch.float32, narrow_range=True
+    )
     clamped = saturation.clamped(weight, PAIR_LIMIT).codes
     assert clamped.tolist() == [[126, 2, -124, -4, 127, -127, 64, 64, 127]]
     assert pair_sums(clamped.short()).abs().max() == PAIR_LIMIT
@@ -170,7 +172,9 @@ def test_a_damaged_file_is_refused(written, out, damage):
 
 
 def embedder(model_type, **changes):
-    return partial(tiny.save, model_type=model_type, auto=AutoModel, **retrievers.SETTINGS.get(model_type, {}) | changes)
+    return partial(
+        tiny.save, model_type=model_type, auto=AutoModel, **retrievers.SETTINGS.get(model_type, {}) | changes
+    )
 
 
 MODELS = {

@@ -34,7 +34,9 @@ FLOATS = ["lm_head", *(f"model.layers.{n}.mlp.{name}" for n in range(3) for name
 
 
 def in_fp8(source, out, **choices):
-    record = octavo.quantize(source, out, octavo.Recipe(format="fp8", group_size=32, samples=4, **choices), verify=False)
+    record = octavo.quantize(
+        source, out, octavo.Recipe(format="fp8", group_size=32, samples=4, **choices), verify=False
+    )
     assert "vllm" in record["loaders"]
     return out
 
@@ -49,7 +51,9 @@ def assert_agrees(results, limit=0.15):
 def test_float_layers_experts_and_cache_scales(tmp_path):
     requests = {}
     for name, ignore in FAMILIES.items():
-        out = in_fp8(runnable(tmp_path, name), tmp_path / name, ignore=ignore, kv_cache="fp8" if name in CACHED else "none")
+        out = in_fp8(
+            runnable(tmp_path, name), tmp_path / name, ignore=ignore, kv_cache="fp8" if name in CACHED else "none"
+        )
         requests[name] = {"model": out, "cache_scales": True}
     assert_agrees(results := ask(requests, PROMPT, tmp_path))
     for out, answer, _ in map(results.get, CACHED):
@@ -79,7 +83,9 @@ def from_modelopt(source, out, algorithm, rows, columns, shape_scales):
         codes, scales, values = foreign.in_tiles(weight, rows, columns, powers_of_two=algorithm == "MXFP8")
         return {name: codes, f"{name}_scale": shape_scales(scales)}, values
 
-    return foreign.rewrite(source, out, encode, {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": FLOATS})[0]
+    return foreign.rewrite(
+        source, out, encode, {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": FLOATS}
+    )[0]
 
 
 def test_other_tools_checkpoints_and_their_conversions(tmp_path):
@@ -95,7 +101,9 @@ def test_other_tools_checkpoints_and_their_conversions(tmp_path):
         from_modelopt(wide, tmp_path / "blocks", "FP8_PB_WO", 128, 128, lambda scales: scales[:, None, :, None]),
     ]
     dynamic, _ = foreign.per_tensor_fp8(qwen, tmp_path / "dynamic")
-    tiny.edit_config(dynamic, quantization_config=tiny.config(dynamic)["quantization_config"] | {"ignored_layers": FLOATS})
+    tiny.edit_config(
+        dynamic, quantization_config=tiny.config(dynamic)["quantization_config"] | {"ignored_layers": FLOATS}
+    )
     static, _ = foreign.modelopt(qwen, tmp_path / "static")
     described = json.loads((static / "hf_quant_config.json").read_text())
     described["quantization"]["exclude_modules"] = FLOATS

@@ -44,7 +44,9 @@ def test_transformers_computes_what_octavo_does(quantized, choices):
 
 def test_torchao_keeps_the_tie(quantized):
     checkpoint = quantized(format="torchao", **BOTH)
-    assert tiny.config(checkpoint)["tie_word_embeddings"] and not any("head" in name for name in tiny.tensors(checkpoint))
+    assert tiny.config(checkpoint)["tie_word_embeddings"] and not any(
+        "head" in name for name in tiny.tensors(checkpoint)
+    )
     assert "| vLLM" not in (checkpoint / "README.md").read_text()
 
 

@@ -94,7 +94,9 @@ def test_compiled_and_on_two_ranks(tmp_path):
 
 def test_smollm_answers_with_8_bit_tables_and_in_blocks(tmp_path):
     recipes = {"tables": {"include": TABLES, "scheme": "w8a16"}, "blocks": {"format": "fp8", "group_size": 64}}
-    requests = {name: {"model": made(tiny.SMOLLM, tmp_path / name, **one), "tokens": 12} for name, one in recipes.items()}
+    requests = {
+        name: {"model": made(tiny.SMOLLM, tmp_path / name, **one), "tokens": 12} for name, one in recipes.items()
+    }
     question = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = AutoTokenizer.from_pretrained(tiny.SMOLLM).apply_chat_template(question, add_generation_prompt=True)
     for out, answer, log in ask(requests, prompt["input_ids"], tmp_path).values():

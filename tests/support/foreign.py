@@ -51,7 +51,9 @@ def rewrite(source, out, encode, config=None, pattern=LINEAR):
             tensors |= {key: value.contiguous() for key, value in stored.items()}
 
     tiny.edit_tensors(out, replace)
-    tiny.edit_tensors(decoded, lambda tensors: tensors.update({name: v.contiguous() for name, (_, v) in results.items()}))
+    tiny.edit_tensors(
+        decoded, lambda tensors: tensors.update({name: v.contiguous() for name, (_, v) in results.items()})
+    )
     if config:
         tiny.edit_config(out, quantization_config=config)
     return out, decoded
@@ -89,7 +91,11 @@ def modelopt(source, out, algorithm="FP8", cache=None):
             return {name: codes, f"{name}_scale": scale.reshape(()), f"{layer}.input_scale": inputs}, values
         factors = torch.linspace(0.5, 2, weight.shape[1])
         codes, scales, values = in_tiles(weight / factors, 1, None, torch.int8)
-        stored = {f"{name}_scale": scales[:, 0], f"{layer}.input_scale": inputs * 2, f"{layer}.pre_quant_scale": factors}
+        stored = {
+            f"{name}_scale": scales[:, 0],
+            f"{layer}.input_scale": inputs * 2,
+            f"{layer}.pre_quant_scale": factors,
+        }
         return {name: codes, **stored}, values * factors
 
     folders = rewrite(source, out, encode)

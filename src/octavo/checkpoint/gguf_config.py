@@ -57,7 +57,9 @@ def config(model: Gguf, readers: Mapping[str, Read], label: str) -> Json:
             f"{', '.join(ARCHITECTURES)}. Start from the model in the Hugging Face layout."
         )
     prefix, tensors = f"{name}.", model.tensors
-    stated = {key.removeprefix(prefix): _plain(value) for key, value in model.metadata.items() if key.startswith(prefix)}
+    stated = {
+        key.removeprefix(prefix): _plain(value) for key, value in model.metadata.items() if key.startswith(prefix)
+    }
     experts = stated.get("expert_count")
     model_type, classes = ("mixtral", "Mixtral") if name == "llama" and experts else ARCHITECTURES[name]
     hidden, heads = int(stated["embedding_length"]), int(stated["attention.head_count"])
@@ -132,7 +134,12 @@ def _rope(stated: Json, config: Json, vector: Vector) -> Json:
         keys["rope_scaling"] = {"rope_type": kind, "factor": factor}
     elif factor and kind == "yarn":
         extra = {key: value for name, key in _YARN_KEYS.items() if (value := stated.get(f"rope.scaling.{name}"))}
-        keys["rope_scaling"] = {"rope_type": kind, "factor": factor, "original_max_position_embeddings": original, **extra}
+        keys["rope_scaling"] = {
+            "rope_type": kind,
+            "factor": factor,
+            "original_max_position_embeddings": original,
+            **extra,
+        }
     return keys
 
 
@@ -169,7 +176,9 @@ def _gemma(name: str, stated: Json, config: Json) -> Json:
     pattern = stated.get("attention.sliding_window_pattern", 2 if name == "gemma2" else 6) if window else 1
     slides = pattern if isinstance(pattern, list) else [(index + 1) % pattern for index in range(blocks)]
     keys = {
-        "query_pre_attn_scalar": config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"],
+        "query_pre_attn_scalar": config["hidden_size"] // config["num_attention_heads"]
+        if is_27b
+        else config["head_dim"],
         "sliding_window": window or config["max_position_embeddings"],
         "layer_types": ["sliding_attention" if sliding else "full_attention" for sliding in slides],
     }

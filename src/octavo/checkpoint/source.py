@@ -127,7 +127,10 @@ def _local_gguf(path: Path) -> Source:
     paths = {name: path.with_name(name) for name in gguf_folder.parts(path.name)}
     if missing := [name for name, part in paths.items() if not part.is_file()]:
         raise OctavoError(f"{path} is one part of a model, and {abbreviate(missing)} is missing. Download that too.")
-    name, readers = str(next(iter(paths.values()))), {name: gguf_file.local_reader(part) for name, part in paths.items()}
+    name, readers = (
+        str(next(iter(paths.values()))),
+        {name: gguf_file.local_reader(part) for name, part in paths.items()},
+    )
     model = gguf_file.read_headers(path.parent, readers)
     identity = [(part, part.stat().st_size, part.stat().st_mtime_ns) for part in paths.values()]
     folder, made = gguf_folder.make(identity, model, readers, name)

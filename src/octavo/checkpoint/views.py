@@ -121,6 +121,8 @@ def recast(store: Store, usual: torch.dtype, dtype: torch.dtype) -> Store:
     result = dict(store)
     for key, stored in store.items():
         if stored.dtype != dtype and stored.dtype in (usual, torch.float16, torch.bfloat16):
-            view = stored if isinstance(stored, Quantized | Transformed) else Recast(*stored_fields(stored), origin=stored)
+            view = (
+                stored if isinstance(stored, Quantized | Transformed) else Recast(*stored_fields(stored), origin=stored)
+            )
             result[key] = replace(view, dtype=dtype)
     return result

@@ -117,5 +117,9 @@ def require_fit(target: Format, schemes: Collection[Scheme], cache: bool, layout
 
     if reason := obstacle(target, layout):
         others = [format.name for format in FORMATS.values() if fits(format)]
-        remedy = f"Use --format {' or '.join(others)}" if others else "No format can, so round it again with `octavo quantize --scheme`"
+        remedy = (
+            f"Use --format {' or '.join(others)}"
+            if others
+            else "No format can, so round it again with `octavo quantize --scheme`"
+        )
         raise OctavoError(f"{target.name} cannot hold this model: {reason}. {remedy}.")

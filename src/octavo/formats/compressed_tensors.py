@@ -299,7 +299,9 @@ def _read_layer(source: Source, store: Store, layer: str, scheme: Scheme) -> Non
 
 
 def _holds(scheme: Scheme) -> bool:
-    return not (scheme.act_order or scheme.prescaled or scheme.float_zeros or (scheme.microscaled and scheme.weight_only))
+    return not (
+        scheme.act_order or scheme.prescaled or scheme.float_zeros or (scheme.microscaled and scheme.weight_only)
+    )
 
 
 FORMAT = Format(

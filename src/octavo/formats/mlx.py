@@ -175,7 +175,9 @@ def _read_layers(source: Source, store: Store, module: str) -> list[Stored]:
     ]
 
 
-def _decode(scheme: Scheme, words: Stored, stored_scales: Stored, stored_biases: Stored | None = None) -> QuantizedWeight:
+def _decode(
+    scheme: Scheme, words: Stored, stored_scales: Stored, stored_biases: Stored | None = None
+) -> QuantizedWeight:
     codes, scales = words.read().view(torch.uint8), decoding.scales(stored_scales)
     if not stored_biases:
         return QuantizedWeight(codes.view(torch.float8_e4m3fn), scales, scheme)

@@ -179,5 +179,8 @@ def _older_keys(model_type: str, values: Json) -> Json:
     if model_type == "lfm2":
         keys |= {"block_dim": values["hidden_size"], "block_ff_dim": values["intermediate_size"]}
     if model_type == "minimax_m2":
-        keys |= {"shared_intermediate_size": 0, "rotary_dim": int(keys["head_dim"] * rope.get("partial_rotary_factor", 1))}
+        keys |= {
+            "shared_intermediate_size": 0,
+            "rotary_dim": int(keys["head_dim"] * rope.get("partial_rotary_factor", 1)),
+        }
     return keys

@@ -125,7 +125,9 @@ def _read(source: Source, store: Store) -> Store:
             shape, scheme = (n, k), W8A8
             scales = decoding.require(store, f"{key}_scale", [(n,)], torch.float32)
         weight = partial(_read_weight, codes, scales, scheme)
-        decoding.merge_layer(source, store, key.removesuffix(".weight"), ("weight", "weight_scale"), scheme, shape, weight)
+        decoding.merge_layer(
+            source, store, key.removesuffix(".weight"), ("weight", "weight_scale"), scheme, shape, weight
+        )
     return store
 
 

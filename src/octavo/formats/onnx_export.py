@@ -59,7 +59,10 @@ def _export(skeleton: PreTrainedModel, quantized: frozenset[str], embeds: bool) 
     axes = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
     # The exporter's warnings are about its own internals.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"), patch("torch.nn.functional.scaled_dot_product_attention", _attention):
+    with (
+        warnings.catch_warnings(action="ignore"),
+        patch("torch.nn.functional.scaled_dot_product_attention", _attention),
+    ):
         program = torch.onnx.export(
             _Exported(_without_weights(skeleton, quantized), inputs, outputs).eval(),
             tuple(torch.ones(2, 9, dtype=torch.long) for _ in inputs),
@@ -75,7 +78,9 @@ def _export(skeleton: PreTrainedModel, quantized: frozenset[str], embeds: bool) 
     longest = min(bounds.upper for bounds in program.exported_program.range_constraints.values())
     if longest < min(context_length(skeleton), 2**31) - 1:
         raise torch.onnx.OnnxExporterError(f"its graph would be right only for up to {longest} tokens")
-    program.rename_axes(dict(zip(map(str, program.model.graph.inputs[0].shape or ()), ("batch", "sequence"), strict=True)))
+    program.rename_axes(
+        dict(zip(map(str, program.model.graph.inputs[0].shape or ()), ("batch", "sequence"), strict=True))
+    )
     graph, weights = program.model.graph, skeleton.state_dict()
     for name in [name for name in graph.initializers if name.removeprefix("model.") in weights]:
         value = graph.initializers.pop(name)
@@ -98,7 +103,11 @@ def _without_weights(skeleton: PreTrainedModel, quantized: frozenset[str]) -> Pr
         for leaf, parameter in list(module.named_parameters(recurse=False)):
             # The exporter runs on shapes alone, and the number of a table's rows does not show in the graph.
             is_stub = leaf == "weight" and f"{name}.weight" in quantized
-            setattr(module, leaf, nn.Parameter(torch.zeros((2, *parameter.shape[1:]) if is_stub else parameter.shape), False))
+            setattr(
+                module,
+                leaf,
+                nn.Parameter(torch.zeros((2, *parameter.shape[1:]) if is_stub else parameter.shape), False),
+            )
         if f"{name}.weight" in quantized and (shape := linear_shape(module)):
             module.forward = partial(_placeholder, module, name, shape[0])
     return model

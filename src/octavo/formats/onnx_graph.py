@@ -66,14 +66,18 @@ def build(layout: Layout, items: Items, pair_limit: int) -> onnx.ModelProto:
         elif node.op_type == "Gather" and node.input[0] in weights:
             result = _look_up(builder, node.input[1], node.input[0], weights[node.input[0]])
         elif read := weights.keys() & set(node.input):
-            raise OctavoError(f"This model reads {min(read)} outside its layer, so ONNX needs it in float. --ignore it.")
+            raise OctavoError(
+                f"This model reads {min(read)} outside its layer, so ONNX needs it in float. --ignore it."
+            )
         else:
             builder.nodes.append(node)
             continue
         builder.nodes.append(helper.make_node("Identity", [result], node.output))
 
     # ONNX Runtime needs the shapes of intermediate values for its fusions.
-    inputs, shapes = ([one for one in values if one.name not in stored_as] for values in (graph.input, graph.value_info))
+    inputs, shapes = (
+        [one for one in values if one.name not in stored_as] for values in (graph.input, graph.value_info)
+    )
     initializers = {tensor.name: tensor for tensor in builder.initializers}.values()
     opsets = [helper.make_opsetid("", onnx_export.OPSET), helper.make_opsetid(CONTRIB, 1)]
     return helper.make_model(

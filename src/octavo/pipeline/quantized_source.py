@@ -59,7 +59,14 @@ def keeps_codes(recipe: Recipe, stored: Scheme | None) -> bool:
     """Whether the recipe leaves the weights as they are, on the grid that they already lie on."""
     wanted = scheme_of(recipe)
     wanted = replace(wanted, group_size=wanted.group_size or catalogue.FORMATS[recipe.format].group_size)
-    if not stored or stored.prescaled or _grid(stored) != _grid(wanted) or recipe.rotate != "none" or recipe.max_kl or recipe.smooth:
+    if (
+        not stored
+        or stored.prescaled
+        or _grid(stored) != _grid(wanted)
+        or recipe.rotate != "none"
+        or recipe.max_kl
+        or recipe.smooth
+    ):
         return False
     if stored.float_zeros and not catalogue.FORMATS[recipe.format].holds(stored):
         return False

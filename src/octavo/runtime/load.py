@@ -20,7 +20,15 @@ from octavo.models.materialize import embed, embed_in_float32, materialize
 from octavo.models.model import Model, Substitute, linear_shape
 from octavo.recipe import Kind
 from octavo.runtime.fused import fuse
-from octavo.runtime.modules import GpuLinear, QuantizedLinear, StoredLinear, WithoutWeight, has_kernel, linear_for, with_fp8_cache
+from octavo.runtime.modules import (
+    GpuLinear,
+    QuantizedLinear,
+    StoredLinear,
+    WithoutWeight,
+    has_kernel,
+    linear_for,
+    with_fp8_cache,
+)
 from octavo.util import devices
 from octavo.util.files import format_size
 from octavo.util.progress import log
@@ -134,7 +142,12 @@ def _table(model: Model, key: str, bias: nn.Parameter | None) -> nn.Parameter | 
     """An embedding's or a head's weight. It stays in 8 bits if a kernel can use it as it is."""
     stored = model.store[key]
     is_padded = model.head and key == model.stored_as[f"{model.head}.weight"] and stored.shape[0] != model.head_rows
-    if is_padded or not isinstance(stored, Quantized) or not has_kernel(stored.scheme, model.device) or stored.scheme.prescaled:
+    if (
+        is_padded
+        or not isinstance(stored, Quantized)
+        or not has_kernel(stored.scheme, model.device)
+        or stored.scheme.prescaled
+    ):
         return nn.Parameter(stored.read().to(model.device), False)
     return (QuantizedLinear if model.device == devices.CPU else GpuLinear)(stored.weight().to(model.device), bias)
 
