@@ -110,7 +110,7 @@ def test_a_short_last_block_of_outputs_is_written_where_engines_take_it(tmp_path
 
 def test_the_fp8_format_has_no_scales_per_channel(original, out):
     with pytest.raises(
-        OctavoError, match="fp8 cannot hold this model: it has no layout for fp8. Use --format compressed"
+        OctavoError, match=r"fp8 cannot hold this model: it has no layout for fp8\. Use --format compressed"
     ):
         octavo.quantize(original(), out, Recipe(scheme="fp8", format="fp8"))
 

@@ -91,6 +91,7 @@ THEIRS = {
         rounder("auto_round", group_size=32, layer_config={"down_proj": {"group_size": 64}, "o_proj": {"bits": 16}}),
         {"w8a16-g32", "w8a16-g64"},
     ),
+    "rounded-head": (rounder("auto_round", group_size=32, quant_lm_head=True, source="untied"), {"w8a16-g32"}),
     "rounded-experts": (rounder("auto_round", group_size=32, source="sparse"), {"w8a16-g32"}),
     "ascend-w8a16": ({"tool": "msmodelslim", "activations": None}, {"w8a16"}),
     "ascend-dynamic": ({"tool": "msmodelslim", "activations": ["per_token"]}, {"w8a8"}),
@@ -110,6 +111,7 @@ def sources(tmp_path_factory):
         "half": tiny.save(
             folder / "half", "qwen3", torch.float16, attention_bias=True, tie_word_embeddings=True, **WIDE
         ),
+        "untied": tiny.save(folder / "untied", "qwen3", tie_word_embeddings=False, **WIDE),
         "odd": tiny.save(folder / "odd", "llama", hidden_size=192, intermediate_size=256),
         "sparse": tiny.save(folder / "sparse", "qwen3_moe", **WIDE),
         "wide-experts": tiny.save(folder / "wide-experts", "qwen3_moe", moe_intermediate_size=128, **WIDE),
@@ -209,6 +211,7 @@ OURS = {
     for layout in ("auto-round", "gptq")
     for name, choices in OURS
 }
+OURS["auto-round-head"] = "llama", {"format": "auto-round", "include": "head"}
 OVERRIDES = "auto-round-overrides", "gptq-overrides"
 
 

@@ -65,7 +65,7 @@ def disagreement(folder, ours=None):
 
 
 def their_conversion(source, out, **options):
-    """mlx-lm reads neither the config nor all the experts that transformers 5 saves, so it starts from its own floats."""
+    """mlx-lm reads neither the config nor all the experts that transformers 5 saves, so it starts from its own."""
     ours, floats = out.with_name("ours"), out.with_name("floats")
     octavo.quantize(source, ours, Recipe(format="mlx"), verify=False)
     mlx_lm.convert(str(ours), str(floats), dequantize=True)

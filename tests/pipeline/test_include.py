@@ -42,6 +42,21 @@ def test_transformers_computes_what_octavo_does(quantized, choices):
     assert octavo.check(checkpoint)["ok"]
 
 
+@pytest.mark.parametrize("format", ["auto-round", "gptq"])
+def test_gptqs_layout_takes_the_head(quantized, original, tmp_path, format):
+    checkpoint = quantized(format=format, **BOTH)
+    assert {"lm_head.qweight", "model.embed_tokens.weight"} <= tiny.tensors(checkpoint).keys()
+    assert octavo.check(checkpoint, gpu="A100")["ok"]
+    assert (
+        0
+        < tiny.error(octavo.load(checkpoint).lm_head(torch.eye(64)).T, tiny.pretrained(original()).lm_head.weight)
+        < 0.01
+    )
+    odd = tiny.save(tmp_path / "odd", "llama", vocab_size=tiny.config(original())["vocab_size"] + 32)
+    record = octavo.quantize(odd, tmp_path / "out", Recipe(format=format, include="head"), dry_run=True)
+    assert "cannot pad" in skipped(record)["--include head"]
+
+
 def test_torchao_keeps_the_tie(quantized):
     checkpoint = quantized(format="torchao", **BOTH)
     assert tiny.config(checkpoint)["tie_word_embeddings"] and not any(

@@ -47,6 +47,18 @@ def test_vllm_loads_the_tables_of_each_listed_family(listed, name):
     assert distance(answer, out, PROMPT) < (0.5 if name == "minimax_m2" else 0.2)
 
 
+def test_vllm_loads_a_head_in_gptqs_layout(tmp_path):
+    requests = {}
+    for family, group_size in ("llama", None), ("qwen3_moe", 64), ("qwen3_5", 32):
+        source = runnable(tmp_path, family)
+        for format in "auto-round", "gptq":
+            out = made(source, tmp_path / f"{family}-{format}", include="head", format=format, group_size=group_size)
+            requests[family, format] = {"model": out, "layers": True}
+    for out, answer, log in ask(requests, PROMPT, tmp_path).values():
+        assert answer, log.read_text()[-1000:]
+        assert "lm_head.qweight" in tiny.tensors(out) and distance(answer, out, PROMPT) < 0.2
+
+
 def test_vllm_stops_on_the_tables_that_octavo_does_not_offer_it(tmp_path, monkeypatch):
     for known in "EMBEDDING_IN_VLLM", "HEAD_IN_VLLM":
         monkeypatch.setattr(compressed_tensors, known, {"mixtral", "qwen3_next", "llama"})

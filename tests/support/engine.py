@@ -35,7 +35,7 @@ CHANGES = {
     **dict.fromkeys(("deepseek_v2", "deepseek_v3"), LATENT | UNSCALED),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), WIDE_HYBRID | {"hidden_size": 64}),
     **dict.fromkeys(("glm4", "nemotron"), GROUPED),
-    **dict.fromkeys(("stablelm", "apertus"), {"num_key_value_heads": 2}),
+    **{name: {"num_key_value_heads": 2} for name in ("stablelm", "apertus")},
     "exaone4": {**GROUPED, "sliding_window": 8, "sliding_window_pattern": 3},
     "glm4_moe_lite": LATENT,
     "granitemoehybrid": {**GRANITE_SHARED, "layer_types": ["attention"] * 3, "position_embedding_type": "rope"},

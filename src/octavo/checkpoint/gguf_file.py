@@ -43,7 +43,7 @@ class Gguf:
 
     @property
     def main_type(self) -> str:
-        """The most used of the types other than Q8_0 and floats; or else Q8_0, if any tensor has it; or else a float."""
+        """The most used type other than Q8_0 and floats; or else Q8_0, if any tensor has it; or else a float."""
         sizes = Counter[str]()
         for tensor in self.tensors.values():
             sizes[tensor.type] += tensor.nbytes

@@ -98,9 +98,9 @@ def _unknown(label: str, what: str) -> UnreadableError:
 
 
 def _byte_level(stated: Json, label: str) -> Json:
-    name = stated.get("pre", "default")
+    name = str(stated.get("pre", "default"))
     if not (steps := PRE_TOKENIZERS.get(_SAME_STEPS.get(name, name))):
-        raise _unknown(label, f"the pre-tokenizer {str(name)[:40]!r}")
+        raise _unknown(label, f"the pre-tokenizer {name[:40]!r}")
     known = {"ByteLevel": _BYTE_LEVEL, "Digits": {"type": "Digits", "individual_digits": True}}
     split = {"type": "Split", "behavior": "Isolated", "invert": False}
     sequence = [known.get(step) or split | {"pattern": {"Regex": step}} for step in steps]

@@ -69,7 +69,8 @@ def _print_plan(result: dict[str, Any]) -> None:
 
 def _parts(columns: list[dict[str, str]]) -> list[list[dict[str, str]]]:
     """The table whole, or in halves if the terminal would otherwise break its numbers."""
-    width = sum(2 + max(map(len, cells)) for cells in (columns[0].keys(), *(column.values() for column in columns)))
+    texts = [list(columns[0]), *(list(column.values()) for column in columns)]
+    width = sum(2 + max(map(len, cells)) for cells in texts)
     half = len(columns) // 2
     return [columns[:half], columns[half:]] if sys.stdout.isatty() and width > console.width else [columns]
 

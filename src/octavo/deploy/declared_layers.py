@@ -80,7 +80,15 @@ def schemes(source: Source) -> Listing:
             return _by_target(quant_config.config(source), declared_schemes.group_scheme)
         if format == "modelopt":
             return {name or _REST: scheme for name, scheme in declared_schemes.modelopt_schemes(source).items()}
-        return {_REST: declared_schemes.usual_scheme(source)}
+        usual = declared_schemes.usual_scheme(source)
+        return dict.fromkeys([_REST, "lm_head"] if _has_gptq_head(quant_config.config(source)) else [_REST], usual)
+
+
+def _has_gptq_head(settings: Any) -> bool:
+    """As GPTQ's config says so, or AutoRound's."""
+    if not isinstance(settings, dict):
+        return False
+    return bool(settings.get("lm_head")) or (settings.get("extra_config") or {}).get("lm_head", {}).get("bits", 16) < 16
 
 
 def _by_target(settings: Any, storage: Callable[[Any], Storage]) -> Listing:

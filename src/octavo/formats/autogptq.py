@@ -13,13 +13,15 @@ from octavo.checkpoint import quant_config
 from octavo.checkpoint.quant_config import not_8_bit, unreadable
 from octavo.checkpoint.source import Source
 from octavo.checkpoint.store import Store, Stored
+from octavo.families.known import HEAD_IN_VLLM
 from octavo.families.layer_names import is_routed
 from octavo.formats import decoding, naming
 from octavo.formats.compressed_tensors import pack, unpack
 from octavo.formats.decoding import contradiction, require
-from octavo.formats.format import Format, Json
+from octavo.formats.format import Format, Json, Table
 from octavo.formats.layout import Layer, Layout
 from octavo.formats.safetensors_writer import by_layer, safetensors_writer
+from octavo.models.model import Model
 from octavo.scheme import W8A16, Scheme
 from octavo.weight import QuantizedWeight
 
@@ -27,6 +29,8 @@ CODES = ".qweight"
 
 # Four zero points of 128. GPTQ stores each as its value minus one.
 _SYMMETRIC_ZEROS = 0x7F7F7F7F
+# vLLM pads the head to a multiple of this, along an axis that holds the inputs in this layout.
+_VOCABULARY_STEP = 64
 _SUFFIXES = "qweight", "qzeros", "scales", "g_idx"
 # For each packing format, what it subtracts from a zero point to store it.
 _ZERO_OFFSETS = {
@@ -39,6 +43,16 @@ def _obstacle(layout: Layout) -> str | None:
     for layer in layout.layers.values():
         if any(side % 32 for side in layer.shape):
             return f"its loaders need widths that 32 divides, and {layer.module} is {list(layer.shape)}"
+    return None
+
+
+def _table_obstacle(model: Model, table: Table) -> str | None:
+    if table == "embeddings":
+        return "this format's engines need it in float"
+    if model.skeleton.config.get_text_config().model_type not in HEAD_IN_VLLM:
+        return "vLLM is not known to load that in 8 bits for this architecture"
+    if (rows := model.stored(f"{model.head}.weight").shape[0]) % _VOCABULARY_STEP:
+        return f"vLLM cannot pad its {rows} rows to a multiple of {_VOCABULARY_STEP} in this format"
     return None
 
 
@@ -67,7 +81,7 @@ def _files(config: Json) -> dict[str, Json]:
 
 def _describe_auto_round(layout: Layout, written: list[Stored]) -> dict[str, Json]:
     defaults, overrides = _settings(layout)
-    first = next(iter(layout.layers.values()))
+    first = next(iter(layout.only_blocks().layers.values()))
     blocks = [re.split(r"\.\d+\.", name)[0] for name in (first.module, first.stored)]
     config = {
         "quant_method": "auto-round",
@@ -81,6 +95,9 @@ def _describe_auto_round(layout: Layout, written: list[Stored]) -> dict[str, Jso
     for name, override in overrides.items():
         # Only experts need patterns. They are anchored, because vLLM searches for a pattern anywhere in a name.
         config["extra_config"] |= {f"^{pattern}": override for pattern in naming.patterns(name) if "experts" in pattern}
+    if head := layout.head:
+        # A layer outside the blocks is float unless its bits are given.
+        config.setdefault("extra_config", {})[head.module] = {"bits": 8, "group_size": head.scheme.group_size or -1}
     # A draft head may be stored among the blocks.
     for part in naming.draft_parts(layout.model):
         config.setdefault("extra_config", {})[f"^{naming.inside(part)}"] = {"bits": 16}
@@ -95,8 +112,10 @@ def _describe_gptq(layout: Layout, written: list[Stored]) -> dict[str, Json]:
         sign, settings = ("-", {}) if "bits" in override else ("+", override)
         dynamic |= {f"{sign}:{pattern}": settings for pattern in naming.patterns(name)}
     names = (name for layer in layout.layers.values() for name in (layer.module, layer.stored))
-    in_block = dict.fromkeys(re.split(r"\.\d+\.", name, maxsplit=1)[1] for name in names)
+    in_block = dict.fromkeys(re.split(r"\.\d+\.", name, maxsplit=1)[-1] for name in names)
     config = {"quant_method": "gptq", **defaults, "desc_act": False, "modules_in_block_to_quantize": [list(in_block)]}
+    if layout.head:
+        config["lm_head"] = True
     if dynamic:
         config["dynamic"] = dynamic
     return _files(config)
@@ -179,14 +198,19 @@ def _transformers_fault(layout: Layout) -> str | None:
     return "auto-round looks for this family's experts under other names, and only warns" if renamed else None
 
 
+def _gptq_transformers_fault(layout: Layout) -> str | None:
+    return "it builds the head in float, and fills it at random" if layout.head else _transformers_fault(layout)
+
+
 GPTQ = Format(
     name="gptq",
     holds=lambda scheme: scheme == replace(W8A16, group_size=scheme.group_size),
     obstacle=_obstacle,
+    table_obstacle=_table_obstacle,
     scale_dtype=torch.float16,
     writer=safetensors_writer(by_layer(partial(_encode, with_g_idx=True)), _describe_gptq),
     loaders=("octavo", "vllm", "transformers"),
-    transformers_fault=_transformers_fault,
+    transformers_fault=_gptq_transformers_fault,
     vllm_fault=naming.unread_experts,
     read=_read,
     floats=_gptq_floats,
@@ -195,5 +219,6 @@ AUTO_ROUND = replace(
     GPTQ,
     name="auto-round",
     writer=safetensors_writer(by_layer(partial(_encode, with_g_idx=False)), _describe_auto_round),
+    transformers_fault=_transformers_fault,
     floats=_auto_round_floats,
 )

@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from octavo.checkpoint import declared_schemes, mlx_config, quant_config
+from octavo.checkpoint import declared_schemes, quant_config
 from octavo.checkpoint.source import Source
 from octavo.checkpoint.store import Store, Stored
 from octavo.checkpoint.views import Quantized, rearranged_view, transformed_view
@@ -184,7 +184,7 @@ def _decode(
     biases, zeros = decoding.finite(stored_biases), None
     if scheme.float_zeros:
         if (flat := scales == 0).any():  # Such a group is its bias, whatever its codes are.
-            codes = codes.masked_fill(flat.repeat_interleave(scheme.group_size, 1), 0)
+            codes = codes.masked_fill(flat.repeat_interleave(codes.shape[1] // flat.shape[1], 1), 0)
             scales = scales.masked_fill(flat, 1)
         # In float64, the biases can be worked out again exactly.
         zeros = -biases.double() / scales.double() - _MIDDLE
@@ -194,7 +194,7 @@ def _decode(
 
 
 def _read_latent(source: Source, store: Store, attention: str) -> Stored:
-    """mlx-lm splits DeepSeek's kv_b_proj by head, into the keys' part, transposed, and the values'. It reads as float."""
+    """Joins DeepSeek's kv_b_proj, in float. mlx-lm splits it into the keys' part, transposed, and the values'."""
 
     def heads(module: str) -> list[Stored]:
         if not (stored := store.get(f"{module}.weight")):

@@ -71,7 +71,7 @@ _WRAPPERS = {
 def architecture(source: Source) -> Architecture:
     """One that is not listed can still be read, if its names are the usual ones."""
     text = source.config.get("text_config") or source.config
-    return ARCHITECTURES.get(text.get("model_type"), _PLAIN)
+    return ARCHITECTURES.get(text.get("model_type", ""), _PLAIN)
 
 
 def obstacle(model: Model) -> str | None:
@@ -164,7 +164,7 @@ def _older_keys(model_type: str, values: Json) -> Json:
         keys["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
         keys["sliding_window_pattern"] = [*values["layer_types"], "full_attention"].index("full_attention") + 1
     if model_type == "gemma4_text":
-        full = next(iter((values.get("per_layer_config") or {}).values()), {})
+        full: Json = next(iter((values.get("per_layer_config") or {}).values()), {})
         keys["global_head_dim"] = full.get("head_dim", keys["head_dim"])
         keys["num_global_key_value_heads"] = full.get("num_key_value_heads")
     elif rope := rope.get("full_attention", rope):

@@ -92,7 +92,7 @@ def _rehearse(layout: Layout) -> None:
 
 def _shards(layout: Layout) -> list[Shard]:
     sizes = sharding.unit_sizes(layout, _tensor_bytes, whole_blocks=True)
-    # The weights are in memory as tensors, as initializers, in the graph and in the model; the embedding also as floats.
+    # Memory holds the weights as tensors, as initializers, in the graph and in the model, and the embedding as floats.
     return [sharding.shard_of(ONNX_FILE, sizes, peak_bytes=4 * sum(sizes.values()) + 4 * max(sizes.values()))]
 
 

@@ -70,7 +70,7 @@ def _export(skeleton: PreTrainedModel, quantized: frozenset[str], embeds: bool) 
             output_names=outputs,
             dynamic_shapes=(tuple(axes for _ in inputs),),
             opset_version=OPSET,
-            optimize=False,  # That comes below, when the stand-ins for the weights can no longer be taken for constants.
+            optimize=False,  # That comes below, once the stand-in weights cannot be taken for constants.
             verbose=False,
         )
     assert program and program.exported_program
@@ -91,7 +91,8 @@ def _export(skeleton: PreTrainedModel, quantized: frozenset[str], embeds: bool) 
     if any(attribute.HasField("g") for node in proto.graph.node for attribute in node.attribute):
         raise torch.onnx.OnnxExporterError("its graph has branches or loops")
     # The exporter's notes hold stack traces, with the paths of this machine.
-    for part in proto, proto.graph, *proto.graph.node, *proto.graph.value_info, *proto.graph.input, *proto.graph.output:
+    parts: list[Any] = [proto, proto.graph, *proto.graph.node]
+    for part in [*parts, *proto.graph.value_info, *proto.graph.input, *proto.graph.output]:
         part.ClearField("metadata_props")
     return proto
 
@@ -114,7 +115,7 @@ def _without_weights(skeleton: PreTrainedModel, quantized: frozenset[str]) -> Pr
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **options: Any) -> Tensor:
-    """SDPA as ONNX Runtime's fused operator, which is faster on long texts. Tensors are [batch, heads, tokens, size]."""
+    """SDPA as ONNX Runtime's fused operator, which is faster on long texts. Shapes are [batch, heads, tokens, size]."""
     if attn_mask is None or attn_mask.ndim != 4 or options.get("is_causal") or options.get("enable_gqa"):
         return scaled_dot_product_attention(query, key, value, attn_mask, **options)
     if attn_mask.dtype == torch.bool:

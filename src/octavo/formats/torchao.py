@@ -87,7 +87,7 @@ def _describe(layout: Layout, written: list[Stored]) -> dict[str, Json]:
     # vLLM matches each of these as a substring, and looks up fused layers by their fused names.
     skipped = [*floats, *(without_prefix(fused_name(name)) for name in floats)]
     data = {} if scheme.is_fp8 and scheme.weight_only else {"granularity": {**_PER_ROW, "_version": 1}}
-    config = {
+    config: Json = {
         "quant_method": "torchao",
         "quant_type": {"default": _object(TORCHAO_CONFIGS[scheme.base], data, _version=2)},
         "modules_to_not_convert": list(dict.fromkeys([*skipped, *naming.towers(layout)])),

@@ -8,7 +8,7 @@ from octavo.weight import QuantizedWeight, power_of_two_above, quant_max, to_cod
 
 
 def quantize_activations(x: Tensor, scheme: Scheme, scales: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """The codes (as floats) and their scales, as in compressed-tensors. Without `scales`, each token or group gets its own."""
+    """The codes (as floats) and their scales, as in compressed-tensors. Without `scales`, they are dynamic."""
     if scheme.weight_only:
         return x, torch.ones_like(x[..., :1])
     if scales is None:

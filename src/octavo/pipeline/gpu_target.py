@@ -7,6 +7,7 @@ from dataclasses import replace
 from octavo.checkpoint.source import Source
 from octavo.deploy import advice, compatibility, fit, model_info
 from octavo.deploy.model_info import ORIGINAL, Layers, ModelInfo
+from octavo.deploy.rules import CT, PACKED
 from octavo.deploy.shape import Linear
 from octavo.deploy.target import Target, resolve
 from octavo.deploy.vllm.capacity import Options
@@ -98,8 +99,8 @@ def require_start(source: Source, recipe: Recipe, layout: Layout | None = None) 
 
 def _expected_tables(recipe: Recipe, model: ModelInfo) -> list[Scheme | None]:
     """The head and the embedding, as far as the config shows that --include will quantize them."""
-    known = {"head": HEAD_IN_VLLM, "embeddings": EMBEDDING_IN_VLLM}
-    holds = recipe.format == "compressed-tensors" and model.kind == "generator" and not model.shape.hidden % 64
+    known = {"head": HEAD_IN_VLLM, "embeddings": EMBEDDING_IN_VLLM if recipe.format in CT else ()}
+    holds = recipe.format in PACKED and model.kind == "generator" and not model.shape.hidden % 64
     included = (table in recipe.include and model.shape.model_type in types for table, types in known.items())
     return [replace(W8A16, group_size=64) if holds and wanted else None for wanted in included]
 

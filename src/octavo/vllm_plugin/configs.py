@@ -11,6 +11,7 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 from vllm.model_executor.layers.quantization.inc import INCConfig
 from vllm.model_executor.layers.quantization.utils.gptq_utils import get_linear_quant_method
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.platforms import PlatformEnum
 
 from octavo.kernels import dispatch
@@ -119,7 +120,7 @@ class GPTQ(auto_gptq.AutoGPTQConfig):
         if {self.weight_bits, *overrides} == {8}:
             if moe.is_supported(layer):
                 return auto_gptq.get_moe_quant_method(self, layer, prefix, _gptq_experts)
-            if isinstance(layer, LinearBase):
+            if isinstance(layer, LinearBase) or (isinstance(layer, ParallelLMHead) and self.lm_head_quantized):
                 return get_linear_quant_method(self, layer, prefix, linear.OctavoGPTQMethod)
         return float_layers.method_for(layer, super().get_quant_method(layer, prefix))
 
@@ -127,7 +128,8 @@ class GPTQ(auto_gptq.AutoGPTQConfig):
 class AutoRound(INCConfig):
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         is_moe = moe.is_supported(layer)
-        spec = self.config_parser.resolve(layer, prefix) if is_moe or isinstance(layer, LinearBase) else None
+        has_weights = is_moe or isinstance(layer, LinearBase | ParallelLMHead)
+        spec = self.config_parser.resolve(layer, prefix) if has_weights else None
         # vLLM's own config also looks for a float layer under this name.
         is_float = (self.extra_config or {}).get(f"model.{prefix}", {}).get("bits", 8) >= 16
         if not spec or is_float or not (spec.is_wna16_int and spec.is_gptq and spec.bits == 8 and spec.sym):

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from vllm.model_executor.kernels.linear import MPLinearKernel
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
