@@ -31,7 +31,7 @@ class Scheme:
         """In a scheme with blocks, `group_size` is the length of both of their sides."""
         scheme = _NAMED[name]
         size = group_size or scheme.group_size
-        return replace(scheme, group_size=size, block_rows=size if scheme.block_rows else None, **properties)
+        return replace(replace(scheme, group_size=size, block_rows=size if scheme.block_rows else None), **properties)
 
     @property
     def name(self) -> str:

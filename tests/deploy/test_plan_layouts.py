@@ -2,7 +2,6 @@
 
 import json
 import shlex
-from dataclasses import replace
 from itertools import pairwise
 
 import configs
@@ -11,7 +10,6 @@ from configs import DEEPSEEK_V3, GPT_OSS_120B, QWEN3_8B, QWEN3_235B, QWEN36_35B,
 from damage import finding, ids
 
 import octavo
-from octavo import registry
 from octavo.deploy import hardware
 from octavo.deploy.rules import OTHER_ENGINES
 from octavo.formats.catalogue import FORMATS
@@ -255,11 +253,11 @@ def test_a_config_that_cannot_be_sized_gets_a_remedy(plan, quantization):
         plan(QWEN3_8B, "H100", quantization)
 
 
-def test_a_format_for_another_program(plan, monkeypatch):
+def test_a_format_for_another_program(plan):
     elsewhere = {name for name, format in FORMATS.items() if not any("vllm" in one for one in format.loaders)}
     assert elsewhere <= OTHER_ENGINES.keys()
-    monkeypatch.setitem(registry.FORMATS, "mlx", replace(registry.FORMATS["gptq"], quant_methods=("mlx",)))
-    result = plan(QWEN3_8B, "H100", {"quant_method": "mlx", "bits": 8, "group_size": 64})
+    settings = {"bits": 8, "group_size": 64}
+    result = plan(QWEN3_8B | {"quantization": settings}, "H100", settings)
     assert result["starts"] is False and "mlx-lm" in finding(result, "mlx-format")["message"]
 
 

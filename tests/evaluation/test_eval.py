@@ -109,8 +109,8 @@ def test_the_original_must_be_the_right_one(checkpoint_copy, quantized, original
         octavo.evaluate(damage.copy(quantized(), tmp_path / "foreign"))
     with pytest.raises(OctavoError, match="was not made from"):
         octavo.evaluate(quantized(), original("qwen3"))
-    with pytest.raises(OctavoError, match="is quantized"):
-        octavo.evaluate(quantized(), quantized(scheme="w8a16"))
+    with pytest.raises(OctavoError, match="cannot be its own base"):
+        octavo.evaluate(quantized(), quantized())
     with pytest.raises(OctavoError, match="different originals"):
         octavo.evaluate([quantized(), quantized("qwen2")])
     octavo.quantize(source, out, Recipe(scheme="w8a16"), verify=False)

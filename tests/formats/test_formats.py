@@ -106,7 +106,8 @@ def test_the_gguf_library_reads_the_same_weights(quantized):
     folder = quantized("qwen2", format="gguf")
     theirs = {tensor.name: tensor for tensor in gguf.GGUFReader(folder / "model.gguf").tensors}
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN2, 3)
-    layers = {name: layer for name, layer in octavo.load(folder).named_modules() if hasattr(layer, "weight")}
+    modules = octavo.load(folder).named_modules()
+    layers = {name: layer for name, layer in modules if hasattr(layer, "weight") and not name.endswith(".table")}
     assert len(layers) == 3 + 3 * 9
     for name, layer in layers.items():
         tensor = theirs[f"{names.get_name(name)}.weight"]
@@ -191,15 +192,16 @@ def test_a_layer_comes_back_as_it_went(layout, scheme, rows, columns, seed):
     layer = Layer("layers.0.x", "layers.0.x", (n, k), torch.float16, False, scheme)
     model = SimpleNamespace(
         skeleton=torch.nn.Module(),
-        store={},
+        store={layer.key: torch.empty(n, k)},
         source=SimpleNamespace(config={}),
-        stored_as={},
+        stored_as={layer.key: layer.key, "embedding.weight": "embedding.weight"},
         converted={},
         duplicates={},
         tensors_only=False,
         includes_vision=False,
         has_several_stacks=False,
-        blocks=[],
+        blocks=["layers.0"],
+        embedding="embedding",
         towers=[],
         head=None,
         kind="generator",

@@ -111,7 +111,7 @@ def sources(tmp_path_factory):
         "half": tiny.save(
             folder / "half", "qwen3", torch.float16, attention_bias=True, tie_word_embeddings=True, **WIDE
         ),
-        "untied": tiny.save(folder / "untied", "qwen3", tie_word_embeddings=False, **WIDE),
+        "untied": tiny.save(folder / "untied", "qwen3", tie_word_embeddings=False, vocab_size=320, **WIDE),
         "odd": tiny.save(folder / "odd", "llama", hidden_size=192, intermediate_size=256),
         "sparse": tiny.save(folder / "sparse", "qwen3_moe", **WIDE),
         "wide-experts": tiny.save(folder / "wide-experts", "qwen3_moe", moe_intermediate_size=128, **WIDE),
@@ -211,21 +211,21 @@ OURS = {
     for layout in ("auto-round", "gptq")
     for name, choices in OURS
 }
-OURS["auto-round-head"] = "llama", {"format": "auto-round", "include": "head"}
 OVERRIDES = "auto-round-overrides", "gptq-overrides"
 
 
 @pytest.fixture(scope="module")
-def ours(original, theirs, tmp_path_factory):
+def ours(original, sources, theirs, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ours")
     for name, (model_type, choices) in OURS.items():
         octavo.quantize(original(model_type), folder / name, Recipe(samples=4, **choices), verify=False)
     for name in OVERRIDES:
         octavo.convert(theirs("overrides")[0], folder / name, name.removesuffix("-overrides"))
-    return ask(folder, {name: {"tool": "read", "source": None} for name in [*OURS, *OVERRIDES]})
+    octavo.quantize(sources["untied"], folder / "head", Recipe(format="auto-round", include="head"), verify=False)
+    return ask(folder, {name: {"tool": "read", "source": None} for name in [*OURS, *OVERRIDES, "head"]})
 
 
-@pytest.mark.parametrize("name", [*OURS, *OVERRIDES])
+@pytest.mark.parametrize("name", [*OURS, *OVERRIDES, "head"])
 def test_auto_round_reads_ours(ours, name):
     if "mixtral" in name:
         # The card warns of this, and should stop when it is no longer so.

@@ -35,7 +35,9 @@ def test_rounding_is_within_half_a_step_and_scales_are_sound(kernel, scheme, dty
         assert result.codes[1:].int().abs().amax(1).min() >= 120
 
 
-@pytest.mark.parametrize("properties", [{"block_rows": 8}, {"asymmetric_weights": True}, {"act_order": True}], ids=str)
+@pytest.mark.parametrize(
+    "properties", [{"prescaled": True}, {"asymmetric_weights": True}, {"act_order": True}], ids=str
+)
 def test_a_kind_of_scale_that_it_cannot_make_is_refused(properties):
     with pytest.raises(InternalError, match="cannot round to"):
         rtn.quantize(torch.ones(8, 8), Scheme.named("w8a16", 8, **properties), torch.float32)

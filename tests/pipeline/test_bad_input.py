@@ -32,7 +32,7 @@ def refused(cli, out):
 @pytest.mark.parametrize(
     ("flags", "saying"),
     [
-        (["--scheme", "w4a16"], ["w4a16", "'w8a8', 'w8a16' or 'fp8'"]),
+        (["--scheme", "w4a16"], ["w4a16", "'w8a8', 'w8a16', 'fp8'"]),
         (["--group-size", 32], ["--scheme w8a16"]),
         (["--scheme", "w8a16", "--group-size", 64], ["does not divide 96", "down_proj", "Use 32"]),
         (["--scheme", "w8a16", "--group-size", 0], ["--group-size", "greater than 0"]),

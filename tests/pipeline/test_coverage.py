@@ -93,9 +93,8 @@ def test_a_budget_and_a_conversion_keep_their_reasons(original, quantized, tmp_p
 
     (out / "octavo.json").unlink()
     foreign = octavo.convert(out, tmp_path / "foreign", "compressed-tensors")
-    assert (
-        "was converted" in reasons(foreign)["model.layers.*.mlp.up_proj.weight"] and not foreign["coverage"]["warning"]
-    )
+    assert "was float in the quantized checkpoint" in reasons(foreign)["model.layers.*.mlp.up_proj.weight"]
+    assert not foreign["coverage"]["warning"]
 
 
 def test_a_released_checkpoint_gains_its_shares_when_converted(out):

@@ -43,18 +43,13 @@ def test_transformers_computes_what_octavo_does(quantized, choices):
 
 
 @pytest.mark.parametrize("format", ["auto-round", "gptq"])
-def test_gptqs_layout_takes_the_head(quantized, original, tmp_path, format):
-    checkpoint = quantized(format=format, **BOTH)
-    assert {"lm_head.qweight", "model.embed_tokens.weight"} <= tiny.tensors(checkpoint).keys()
-    assert octavo.check(checkpoint, gpu="A100")["ok"]
-    assert (
-        0
-        < tiny.error(octavo.load(checkpoint).lm_head(torch.eye(64)).T, tiny.pretrained(original()).lm_head.weight)
-        < 0.01
-    )
-    odd = tiny.save(tmp_path / "odd", "llama", vocab_size=tiny.config(original())["vocab_size"] + 32)
-    record = octavo.quantize(odd, tmp_path / "out", Recipe(format=format, include="head"), dry_run=True)
-    assert "cannot pad" in skipped(record)["--include head"]
+def test_gptqs_layout_takes_a_head_that_needs_no_padding(original, tmp_path, out, format):
+    source, recipe = tiny.save(tmp_path / "source", "llama", vocab_size=320), Recipe(format=format, **BOTH)
+    assert "cannot pad" in skipped(octavo.quantize(original(), out, recipe, dry_run=True))["--include head"]
+    octavo.quantize(source, out, recipe)
+    assert {"lm_head.qweight", "model.embed_tokens.weight"} <= tiny.tensors(out).keys()
+    assert 0 < tiny.error(octavo.load(out).lm_head.weight, tiny.pretrained(source).lm_head.weight) < 0.01
+    assert octavo.check(out, gpu="A100")["ok"]
 
 
 def test_torchao_keeps_the_tie(quantized):

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 import octavo
 from octavo.families.known import HEAD_IN_VLLM
-from octavo.formats import compressed_tensors
+from octavo.formats import autogptq, compressed_tensors
 
 pytestmark = [pytest.mark.engines, pytest.mark.full]
 
@@ -50,13 +50,20 @@ def test_vllm_loads_the_tables_of_each_listed_family(listed, name):
 def test_vllm_loads_a_head_in_gptqs_layout(tmp_path):
     requests = {}
     for family, group_size in ("llama", None), ("qwen3_moe", 64), ("qwen3_5", 32):
-        source = runnable(tmp_path, family)
+        source = runnable(tmp_path, family, vocab_size=320)
         for format in "auto-round", "gptq":
             out = made(source, tmp_path / f"{family}-{format}", include="head", format=format, group_size=group_size)
             requests[family, format] = {"model": out, "layers": True}
     for out, answer, log in ask(requests, PROMPT, tmp_path).values():
         assert answer, log.read_text()[-1000:]
         assert "lm_head.qweight" in tiny.tensors(out) and distance(answer, out, PROMPT) < 0.2
+
+
+def test_vllm_cannot_pad_a_head_in_gptqs_layout(tmp_path, monkeypatch):
+    monkeypatch.setattr(autogptq, "_VOCABULARY_STEP", 32)
+    out = made(runnable(tmp_path, "llama", vocab_size=288), tmp_path / "out", include="head", format="gptq")
+    ((_, answer, log),) = ask({"odd": {"model": out}}, PROMPT, tmp_path).values()
+    assert not answer and "must match the size of tensor" in log.read_text()
 
 
 def test_vllm_stops_on_the_tables_that_octavo_does_not_offer_it(tmp_path, monkeypatch):

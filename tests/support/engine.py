@@ -50,12 +50,12 @@ CHANGES = {
 }
 
 
-def runnable(folder, model_type):
+def runnable(folder, model_type, **changes):
     """A tiny float model in the folder that vLLM's CPU build can run. It is made once."""
     source = folder / f"float-{model_type}"
     if source.exists():
         return source
-    tiny.save(source, model_type, **{"hidden_size": 128} | CHANGES.get(model_type, {}))
+    tiny.save(source, model_type, **{"hidden_size": 128} | CHANGES.get(model_type, {}) | changes)
     if model_type == "qwen3_vl_moe":  # The published files have these the other way round.
         transposed = {key: value.mT.contiguous() for key, value in tiny.tensors(source).items() if ".experts." in key}
         tiny.edit_tensors(source, lambda stored: stored.update(transposed))

@@ -51,7 +51,8 @@ def inherit(recipe: Recipe, source: Source) -> Recipe:
 def _needs_scheme(source: Source, scheme: Scheme) -> OctavoError:
     return OctavoError(
         f"{source.name} is already quantized, as {scheme}. Give a --scheme to round it again, --kv-cache fp8 or "
-        "--include to add to it, or change only its format with `octavo convert`."
+        "--include to add to it, or change only its format with `octavo convert`. For the closest result, start from "
+        "the original."
     )
 
 
