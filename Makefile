@@ -75,7 +75,7 @@ lint: .venv/installed-dev
 # Optimum, which sentence-transformers runs ONNX with, needs transformers 4. A test puts these ahead of .venv's own.
 .venv-optimum/installed: | .venv/created
 	$(BIN)/pip install -q --no-deps --upgrade --target .venv-optimum optimum-onnx==0.1.0 optimum==2.1.0 \
-		sentence-transformers==5.7.0 transformers==4.57.6 tokenizers==0.22.2 huggingface_hub==0.36.2
+		sentence-transformers==5.7.0 transformers==4.57.6 tokenizers==0.22.2 huggingface_hub==0.36.2 datasets==3.6.0
 	touch $@
 
 # The lowest releases that pyproject.toml allows, under the other Python. The tests install a wheel into it.

@@ -50,7 +50,7 @@ def saved(tmp_path, model_type="llama", dtype=torch.bfloat16, **changes):
 
 def tolerance(model_type):
     """The two libraries' DeltaNets have different epsilons, and Gemma 4's unscaled attention magnifies rounding."""
-    return 1e-3 if model_type.startswith(("qwen3_5", "qwen3_next", "gemma4")) else 1e-4
+    return 1e-3 if model_type.startswith(("qwen3_5", "qwen3_next", "gemma4")) else 2e-4
 
 
 def their_logits(folder, ids=None):

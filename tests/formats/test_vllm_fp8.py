@@ -83,9 +83,10 @@ def from_modelopt(source, out, algorithm, rows, columns, shape_scales):
         codes, scales, values = foreign.in_tiles(weight, rows, columns, powers_of_two=algorithm == "MXFP8")
         return {name: codes, f"{name}_scale": shape_scales(scales)}, values
 
-    return foreign.rewrite(
-        source, out, encode, {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": FLOATS}
-    )[0]
+    # vLLM matches these as substrings, so the name of a router would also match a dense model's gate_up_proj.
+    ignore = FLOATS if "moe" in tiny.config(source)["model_type"] else ["lm_head"]
+    described = {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ignore}
+    return foreign.rewrite(source, out, encode, described)[0]
 
 
 def test_other_tools_checkpoints_and_their_conversions(tmp_path):

@@ -12,20 +12,29 @@ import torch
 from octavo.checkpoint.fingerprint import fingerprint
 from octavo.checkpoint.side_checks import has_tokenizer, refuse_damaged_files
 from octavo.checkpoint.source import locate, weights_note
+from octavo.checkpoint.views import Quantized
 from octavo.errors import OctavoError, VerdictError, abbreviate, from_os_error
 from octavo.families.layer_names import fused_group
 from octavo.formats.catalogue import FORMATS, require_fit
 from octavo.formats.layout import Layer, Layout, stored_layout
 from octavo.formats.opening import cache_scales, open_quantized
 from octavo.manifest import Conversion, ConversionStep, Manifest
-from octavo.models.model import Model, in_dtype, refuse_unexpected_tensors, source_record, weight_paths, without_vision
+from octavo.models.model import (
+    Model,
+    in_dtype,
+    is_tied,
+    refuse_unexpected_tensors,
+    source_record,
+    weight_paths,
+    without_vision,
+)
 from octavo.pipeline import estimate, outer_layers, output, report, roundtrip, writing
 from octavo.pipeline.destination import check_output
 from octavo.pipeline.job import Job, identity
 from octavo.pipeline.quantized_source import dequantized
 from octavo.pipeline.verify import require_sound_graph
 from octavo.pipeline.workspace import Workspace, workspace
-from octavo.recipe import Recipe
+from octavo.recipe import Include, Recipe
 from octavo.util import progress
 from octavo.util.files import sha256
 from octavo.util.progress import Clock, log
@@ -73,9 +82,9 @@ def convert(
 
 def _prepare(original: Model, recipe: Recipe) -> Job:
     refuse_damaged_files(original.source)
-    # A tower, head or embedding stays quantized only if --include asked for it, and the format can hold it.
+    # A tower, head or embedding stays quantized only if its maker asked for that, and the format can hold it.
     made_with = original.source.manifest.recipe if original.source.manifest else None
-    included, format = made_with.include if made_with else (), FORMATS[recipe.format]
+    included, format = made_with.include if made_with else _included_by_another_tool(original), FORMATS[recipe.format]
     if not ("vision" in included and format.holds_stacks):
         original = without_vision(original)
     model, tables, _ = outer_layers.tables(in_dtype(original, recipe.dtype), format, included)
@@ -110,6 +119,14 @@ def _prepare(original: Model, recipe: Recipe) -> Job:
         notes=notes,
         fingerprint=fingerprint(original.source),
     )
+
+
+def _included_by_another_tool(model: Model) -> tuple[Include, ...]:
+    """An int8 head of its own, as auto-round makes on request. Formats such as GGUF quantize theirs unasked."""
+    if not model.head or is_tied(model) or FORMATS[model.format or ""].embedding_scheme:
+        return ()
+    head = model.stored(f"{model.head}.weight")
+    return ("head",) if isinstance(head, Quantized) and head.scheme.weight_only and head.scheme.native else ()
 
 
 def _with_common_group_sizes(layers: Mapping[str, Layer]) -> dict[str, Layer]:
