@@ -77,7 +77,8 @@ def results(tmp_path_factory):
     requests = {name: request(quantized(folder, name)) for name in RUNS}
     for name, (changes, *_) in FAILS.items():
         source = tiny.save(folder / f"fails-{name}", name, **WIDE | changes)
-        requests[source.name] = request(source, enable_prefix_caching=False)
+        # Inspecting Kimi's model imports numba, and vLLM's worker cannot start in a process that has done so.
+        requests[source.name] = request(source, enable_prefix_caching=False) | {"inspect_apart": name == "kimi_linear"}
     # With another router, vLLM runs MiniMax, but then only vLLM itself can say what the answers should be.
     source, out = folder / "fails-minimax_m2", folder / "minimax_m2"
     octavo.quantize(source, out, octavo.Recipe(samples=4, ignore=IGNORE), verify=False)
