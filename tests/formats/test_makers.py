@@ -138,7 +138,7 @@ def test_their_checkpoints_load_and_convert(theirs, out, name):
     exact = all("a16" in scheme for scheme in schemes) and not name.startswith(("ascend", "short"))
     assert tiny.typical_error(ours, expected) < (2e-3 if exact else 0.12 if "fp8" in str(schemes) else 0.05)
     record = octavo.convert(folder, out, "compressed-tensors")
-    assert set(record["layers"].values()) == {*schemes, "float"}
+    assert set(record["layers"].values()) == {*schemes, *([] if name == "rounded-head" else ["float"])}
     assert torch.equal(tiny.logits(octavo.load(out)), ours)
     if "transformers" in record["loaders"]:
         assert tiny.typical_error(tiny.logits(tiny.pretrained(out)), ours) < (2e-3 if exact else 0.12)

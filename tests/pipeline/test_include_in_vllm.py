@@ -49,7 +49,7 @@ def test_vllm_loads_the_tables_of_each_listed_family(listed, name):
 
 def test_vllm_loads_a_head_in_gptqs_layout(tmp_path):
     requests = {}
-    for family, group_size in ("llama", None), ("qwen3_moe", 64), ("qwen3_5", 32):
+    for family, group_size in ("llama", None), ("qwen3_moe", 32), ("qwen3_5", 32):
         source = runnable(tmp_path, family, vocab_size=320)
         for format in "auto-round", "gptq":
             out = made(source, tmp_path / f"{family}-{format}", include="head", format=format, group_size=group_size)
