@@ -33,6 +33,8 @@ for call in calls:
     else:
         actual = model(**inputs)[0]
     actual, expected = torch.as_tensor(actual), torch.as_tensor(expected)
+    if actual.ndim == 3:  # The outputs for padding mean nothing.
+        actual, expected = (states[inputs["attention_mask"].bool()] for states in (actual, expected))
     error = float((actual - expected).norm() / expected.norm())
     print(call, error)
     assert 1e-4 < error < 0.15, (call, error)

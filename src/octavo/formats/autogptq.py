@@ -14,7 +14,7 @@ from octavo.checkpoint.quant_config import not_8_bit, unreadable
 from octavo.checkpoint.source import Source
 from octavo.checkpoint.store import Store, Stored
 from octavo.families.known import HEAD_IN_VLLM
-from octavo.families.layer_names import is_routed
+from octavo.families.layer_names import fused_name, is_routed
 from octavo.formats import decoding, naming
 from octavo.formats.compressed_tensors import pack, unpack
 from octavo.formats.decoding import contradiction, require
@@ -111,7 +111,9 @@ def _describe_gptq(layout: Layout, written: list[Stored]) -> dict[str, Json]:
     for name, override in overrides.items():
         sign, settings = ("-", {}) if "bits" in override else ("+", override)
         dynamic |= {f"{sign}:{pattern}": settings for pattern in naming.patterns(name)}
-    names = (name for layer in layout.layers.values() for name in (layer.module, layer.stored))
+    names = [name for layer in layout.layers.values() for name in (layer.module, layer.stored)]
+    # vLLM does not know the parts of every fused layer, such as those of a dense MLP in Qwen3's mixtures.
+    names += [fused_name(name) for name in names if not is_routed(name)]
     in_block = dict.fromkeys(re.split(r"\.\d+\.", name, maxsplit=1)[-1] for name in names)
     config = {"quant_method": "gptq", **defaults, "desc_act": False, "modules_in_block_to_quantize": [list(in_block)]}
     if layout.head:

@@ -74,14 +74,17 @@ def build(layout: Layout, items: Items, pair_limit: int) -> onnx.ModelProto:
             continue
         builder.nodes.append(helper.make_node("Identity", [result], node.output))
 
-    # ONNX Runtime needs the shapes of intermediate values for its fusions.
+    # ONNX Runtime would warn of each constant that tuning has left unused.
+    used = {name for node in builder.nodes for name in node.input} | {value.name for value in graph.output}
+    nodes = [node for node in builder.nodes if used.intersection(node.output)]
+    # It needs the shapes of intermediate values for its fusions.
     inputs, shapes = (
         [one for one in values if one.name not in stored_as] for values in (graph.input, graph.value_info)
     )
     initializers = {tensor.name: tensor for tensor in builder.initializers}.values()
     opsets = [helper.make_opsetid("", onnx_export.OPSET), helper.make_opsetid(CONTRIB, 1)]
     return helper.make_model(
-        helper.make_graph(builder.nodes, "model", inputs, graph.output, list(initializers), value_info=shapes),
+        helper.make_graph(nodes, "model", inputs, graph.output, list(initializers), value_info=shapes),
         opset_imports=opsets,
         ir_version=helper.find_min_ir_version_for(opsets[:1]),
         producer_name="octavo",
