@@ -106,9 +106,6 @@ def run(vllm, request):
         for stream in 1, 2:
             os.dup2(log.fileno(), stream)
     os.environ["OCTAVO_VLLM_PLUGIN"] = str(int(request["plugin"]))
-    if not request.get("inspect_apart"):
-        # vLLM would import itself again in another Python to inspect each new architecture.
-        import_module("vllm.model_executor.models.registry")._run_in_subprocess = lambda inspect: inspect()
     if request.get("cache_scales"):
         load_cache_scales_always()
     options = SMALL | request["options"]
@@ -150,10 +147,13 @@ def import_vllm():
     raise_loopback()
     import vllm
     from vllm.model_executor.layers.quantization import get_quantization_config
+    from vllm.model_executor.models import registry
 
     vllm.LLM  # noqa: B018
     get_quantization_config("fp8")  # imports every method
     import_module("vllm.v1.worker.cpu_worker")
+    # vLLM would import itself again in another Python to inspect each new architecture.
+    registry._run_in_subprocess = lambda inspect: inspect()
     return vllm
 
 
