@@ -215,6 +215,6 @@ def test_a_layer_comes_back_as_it_went(layout, scheme, rows, columns, seed):
     store = {
         name: Held(value.contiguous(), name, tuple(value.shape), value.dtype, None) for name, value in tensors.items()
     }
-    source = SimpleNamespace(config=config, folder=tiny.Path("/nonexistent"))
+    source = SimpleNamespace(config=config, listed=[], folder=tiny.Path("/nonexistent"))
     (found,) = layout.read(source, store).values()
     assert isinstance(found, Quantized) and found.scheme == scheme and torch.equal(found.read(), weight.dequantize())

@@ -70,7 +70,7 @@ def test_already_quantized(refused, quantized, tmp_path):
     refused(quantized(), saying=["already quantized", "original"])
     undeclared = shutil.copytree(quantized(), tmp_path / "undeclared")
     tiny.edit_config(undeclared, quantization_config=None)
-    refused(undeclared, saying=["already quantized"])
+    refused(undeclared, saying=["declares no quantization", "weight_scale"])
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,8 @@ def test_tables_stay_in_8_bits_in_memory(quantized):
     model, plain = octavo.load(quantized(format="gguf", **BOTH)), octavo.load(quantized())
     assert isinstance(model.lm_head, QuantizedLinear) and model.model.embed_tokens.table is model.lm_head
     assert model.generate(tiny.token_ids(5), max_new_tokens=3, min_new_tokens=3).shape == (1, 8)
+    ids, embedding = tiny.token_ids(5), model.get_input_embeddings()
+    assert torch.equal(embedding.weight[ids], embedding(ids))
     assert model.get_memory_footprint() < plain.get_memory_footprint()
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NoReturn, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from octavo.checkpoint.side_checks import generation_config
@@ -159,8 +159,15 @@ def _install_table(embedding: nn.Module, table: nn.Parameter | QuantizedLinear |
             embed_in_float32(embedding)
         return
     embedding.table, embedding.forward = table, partial(embed, embedding, table.rows, dtype=dtype)
-    # transformers takes the model's dtype and device from this weight.
+    # transformers takes the model's dtype and device from this parameter.
     embedding.weight = nn.Parameter(torch.empty(0, table.in_features, dtype=dtype, device=table.codes.device), False)
+    embedding.__class__ = type(type(embedding).__name__, (type(embedding),), {"weight": property(_float_table)})
+
+
+def _float_table(embedding: Any) -> Tensor:
+    """A float copy, for code that reads an 8-bit embedding's weight. During a look-up, the parameter has its rows."""
+    rows: Tensor = embedding._parameters["weight"]
+    return rows if len(rows) else embedding.table.weight.to(rows.dtype)
 
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
