@@ -15,6 +15,7 @@ from octavo.checkpoint.source import locate, weights_note
 from octavo.checkpoint.views import Quantized
 from octavo.errors import OctavoError, VerdictError, abbreviate, from_os_error
 from octavo.families.layer_names import fused_group
+from octavo.formats import torchao
 from octavo.formats.catalogue import FORMATS, require_fit
 from octavo.formats.layout import Layer, Layout, stored_layout
 from octavo.formats.opening import cache_scales, open_quantized
@@ -122,8 +123,9 @@ def _prepare(original: Model, recipe: Recipe) -> Job:
 
 
 def _included_by_another_tool(model: Model) -> tuple[Include, ...]:
-    """An int8 head of its own, as auto-round makes on request. Formats such as GGUF quantize theirs unasked."""
-    if not model.head or is_tied(model) or FORMATS[model.format or ""].embedding_scheme:
+    """An int8 head of its own, as auto-round makes on request. GGUF, MLX and torchao quantize theirs unasked."""
+    format = FORMATS[model.format or ""]
+    if not model.head or is_tied(model) or format.embedding_scheme or format is torchao.FORMAT:
         return ()
     head = model.stored(f"{model.head}.weight")
     return ("head",) if isinstance(head, Quantized) and head.scheme.weight_only and head.scheme.native else ()
