@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -62,6 +62,10 @@ class Stored:
 
     def read(self) -> Tensor:
         return self._read([(0, math.prod(self.shape))]).view(self.shape)
+
+    def part(self, number: int) -> "Stored":
+        """One entry along the first axis, such as an expert of a stack."""
+        return replace(self, shape=self.shape[1:], first=number * math.prod(self.shape[1:]))
 
     def written(self) -> Tensor:
         """The tensor as it goes into a checkpoint."""

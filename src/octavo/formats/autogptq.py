@@ -13,10 +13,9 @@ from octavo.checkpoint import quant_config
 from octavo.checkpoint.quant_config import not_8_bit, unreadable
 from octavo.checkpoint.source import Source
 from octavo.checkpoint.store import Store, Stored
-from octavo.families.known import HEAD_IN_VLLM
 from octavo.families.layer_names import fused_name, is_routed
 from octavo.formats import decoding, naming
-from octavo.formats.compressed_tensors import pack, unpack
+from octavo.formats.compressed_tensors import pack, unpack, unread_table
 from octavo.formats.decoding import contradiction, require
 from octavo.formats.format import Format, Json, Table
 from octavo.formats.layout import Layer, Layout
@@ -49,8 +48,8 @@ def _obstacle(layout: Layout) -> str | None:
 def _table_obstacle(model: Model, table: Table) -> str | None:
     if table == "embeddings":
         return "this format's engines need it in float"
-    if model.skeleton.config.get_text_config().model_type not in HEAD_IN_VLLM:
-        return "vLLM is not known to load that in 8 bits for this architecture"
+    if fault := unread_table(model, table):
+        return fault
     if (rows := model.stored(f"{model.head}.weight").shape[0]) % _VOCABULARY_STEP:
         return f"vLLM cannot pad its {rows} rows to a multiple of {_VOCABULARY_STEP} in this format"
     return None

@@ -64,13 +64,13 @@ def _per_tensor(layout: Layout) -> set[Scheme]:
 
 
 def _describe(layout: Layout, written: list[Stored]) -> dict[str, Json]:
-    targets = naming.targets(layout)
+    targets, per_tensor = naming.targets(layout), _per_tensor(layout)
     compressors = {_compressor(scheme) for scheme in targets}
     mixed = len(compressors) > 1
     groups: dict[str, Json] = {}
     for number, (scheme, layers) in enumerate(targets.items()):
         group = groups[f"group_{number}"] = {"targets": layers, **_quantization_args(scheme)}
-        if scheme in _per_tensor(layout):
+        if scheme in per_tensor:
             group["weights"]["strategy"] = "tensor"
         if mixed:
             group["format"] = _compressor(scheme)
@@ -190,7 +190,7 @@ def _vllm_fault(layout: Layout) -> str | None:
     return gpt_oss.vllm_fault(layout) if _is_gpt_oss(layout.model.source) else naming.unread_experts(layout)
 
 
-def _table_obstacle(model: Model, table: Table) -> str | None:
+def unread_table(model: Model, table: Table) -> str | None:
     known = HEAD_IN_VLLM if table == "head" else EMBEDDING_IN_VLLM
     if model.skeleton.config.get_text_config().model_type in known:
         return None
@@ -311,7 +311,7 @@ FORMAT = Format(
     holds_kv_scales=True,
     holds_stacks=True,
     holds_draft=True,
-    table_obstacle=_table_obstacle,
+    table_obstacle=unread_table,
     notes=block_shapes.notes,
     loaders_cast_scales=True,
     writer=safetensors_writer(_encode_items, _describe),

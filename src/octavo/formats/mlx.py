@@ -138,11 +138,7 @@ def _read_parts(source: Source, store: Store, stored: Stored) -> list[Stored]:
     """A quantized layer, or each layer of a stack."""
     if stored.dtype == torch.uint32:
         return _read_layers(source, store, stored.name.removesuffix(".weight"))
-    return [_part(stored, number) for number in range(stored.shape[0])]
-
-
-def _part(stack: Stored, number: int) -> Stored:
-    return replace(stack, shape=stack.shape[1:], first=number * math.prod(stack.shape[1:]))
+    return [stored.part(number) for number in range(stored.shape[0])]
 
 
 def _read_float(source: Source, key: str, stored: Stored) -> Stored:
@@ -166,7 +162,7 @@ def _read_layers(source: Source, store: Store, module: str) -> list[Stored]:
         raise contradiction(f"{words.name} has the shape {list(words.shape)}", MisplacedTensorError)
     endings = ["scales"] if scheme.is_fp8 else ["scales", "biases"]
     tensors = [words, *(require(store, f"{module}.{ending}", [(*stack, n, scheme.groups(k))]) for ending in endings)]
-    layers = [[_part(stored, number) for stored in tensors] for number in range(stack[0])] if stack else [tensors]
+    layers = [[stored.part(number) for stored in tensors] for number in range(stack[0])] if stack else [tensors]
     # `mlx_lm.convert --dtype` leaves the config's dtype as it was.
     dtype = decoding.float_dtype(source) if scheme.is_fp8 else tensors[1].dtype
     return [

@@ -18,7 +18,7 @@ from octavo.formats import onnx_export
 from octavo.formats.format import Items
 from octavo.formats.layout import Layout
 from octavo.formats.onnx_export import CONTRIB
-from octavo.formats.onnx_tuning import tuned_nodes
+from octavo.formats.onnx_tuning import needed_nodes, tuned_nodes
 from octavo.weight import QuantizedWeight, pair_sums, quant_max
 
 _ZERO = numpy.uint8(128)  # the unsigned code that stands for 0
@@ -75,8 +75,7 @@ def build(layout: Layout, items: Items, pair_limit: int) -> onnx.ModelProto:
         builder.nodes.append(helper.make_node("Identity", [result], node.output))
 
     # ONNX Runtime would warn of each constant that tuning has left unused.
-    used = {name for node in builder.nodes for name in node.input} | {value.name for value in graph.output}
-    nodes = [node for node in builder.nodes if used.intersection(node.output)]
+    nodes = needed_nodes(builder.nodes, graph)
     # It needs the shapes of intermediate values for its fusions.
     inputs, shapes = (
         [one for one in values if one.name not in stored_as] for values in (graph.input, graph.value_info)

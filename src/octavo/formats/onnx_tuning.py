@@ -40,7 +40,11 @@ def tuned_nodes(graph: GraphProto, rounds_activations: bool) -> list[NodeProto]:
             del node.attribute[:]
             node.attribute.append(helper.make_attribute("approximate", "tanh"))
         nodes.append(node)
+    return needed_nodes(nodes, graph)
 
+
+def needed_nodes(nodes: list[NodeProto], graph: GraphProto) -> list[NodeProto]:
+    """Those that the graph's outputs depend on."""
     needed, kept = {value.name for value in graph.output}, []
     for node in reversed(nodes):
         if needed.intersection(node.output):

@@ -138,6 +138,4 @@ def _read_stack(source: Source, store: Store, key: str, scheme: Scheme) -> None:
 
 def _of_expert(stored: Stored, number: int) -> Stored:
     """One expert's part of a tensor. A single value is every expert's."""
-    if math.prod(stored.shape) == 1:
-        return stored
-    return replace(stored, shape=stored.shape[1:], first=number * math.prod(stored.shape[1:]))
+    return stored if math.prod(stored.shape) == 1 else stored.part(number)

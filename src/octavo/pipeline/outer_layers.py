@@ -36,7 +36,7 @@ def tables(model: Model, format: Format, include: Collection[str]) -> tuple[Mode
     return model, chosen, [Skipped(f"--include {table}", [], why) for table, why in obstacles.items() if why]
 
 
-def untying_note(model: Model, format: Format, chosen: list[Table]) -> str:
+def untying_note(model: Model, chosen: list[Table]) -> str:
     size = format_size(model.stored(f"{model.embedding}.weight").nbytes // 2)
     if len(chosen) == len(TABLES):
         return (

@@ -71,7 +71,7 @@ def prepare(source: Source, recipe: Recipe, verify: bool, download: Download, de
         refuse_unexpected_tensors(model)
     original, tables, float_tables = outer_layers.tables(model, format, recipe.include)
     if is_tied(model) and not is_tied(original):
-        notes.append(outer_layers.untying_note(model, format, tables))
+        notes.append(outer_layers.untying_note(model, tables))
     model = original
     recipe, structure, recipe_notes, left_out = resolve(model, recipe)
     r1 = quarot.rotation(model.hidden_size, recipe.seed, device) if "r1" in recipe.rotate else None
