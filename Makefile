@@ -3,11 +3,16 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 OTHER_PYTHON ?= python3.12
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+WHEELS_PYTHON ?= 3.12
+FIGURES ?= out/gpu.md
 
 BIN := .venv/bin
 NATIVE := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
+GPU_PYTHON := $(if $(WHEELS),.venv-gpu,.venv)/bin/python
+GPU_TESTS := tests/pipeline/test_gpu.py tests/kernels/test_triton.py
+GPU_TEST_TOOLS := hypothesis pytest pytest-xdist
 
-.PHONY: demo test test-engines test-full test-gpu lint
+.PHONY: demo test test-engines test-full test-gpu wheels lint
 
 demo: .venv/installed
 	$(BIN)/octavo quantize $(MODEL) -o out/demo --overwrite
@@ -26,11 +31,18 @@ test-full: .venv/installed-dev .venv-vllm/plugin .venv-makers/installed .venv-ol
 		.venv-converter/installed .venv-optimum/installed $(if $(LLAMA_CPP),,.llama-cpp)
 	$(BIN)/pytest -q -m full
 
-# The first line fails where the tests would only skip.
-test-gpu: .venv/installed-dev
-	$(BIN)/python -c 'from octavo.util import devices; print(devices.describe(devices.choose("cuda")))'
-	$(BIN)/pytest -q -m gpu
-	$(BIN)/python benchmarks/gpu.py
+# The first line fails where the tests would only skip. Most of the tests' time is Triton's compiler, on the CPU.
+test-gpu: $(if $(WHEELS),.venv-gpu/installed,.venv/installed-dev)
+	$(GPU_PYTHON) -c 'from octavo.util import devices; print(devices.describe(devices.choose("cuda")))'
+	OMP_NUM_THREADS=1 $(GPU_PYTHON) -m pytest -q -n auto --maxprocesses 12 -m gpu $(GPU_TESTS)
+	mkdir -p $(dir $(FIGURES))
+	bash -o pipefail -c '$(GPU_PYTHON) -u benchmarks/gpu.py | tee $(FIGURES)'
+
+# What `make test-gpu WHEELS=wheels` needs on a machine that has torch, transformers and Triton, but no network.
+wheels: | .venv/created
+	$(BIN)/pip wheel -q --no-deps -w wheels .
+	$(BIN)/pip download -q --only-binary :all: --python-version $(WHEELS_PYTHON) -d wheels \
+		matplotlib nanobind-backend pydantic rapidfuzz xxhash $(GPU_TEST_TOOLS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -54,6 +66,15 @@ lint: .venv/installed-dev
 	$(BIN)/pip install -q --no-deps --upgrade --target .venv/judges torchao==0.18.0 \
 		mlx==0.32.5 'mlx-cpu==0.32.5; sys_platform == "linux"' 'mlx-metal==0.32.5; sys_platform == "darwin"' mlx-lm==0.32.2
 	touch .venv/installed $@
+
+# The .pth file shows it the given Python's packages. --system-site-packages would not, if that Python is a venv's.
+.venv-gpu/installed: $(wildcard $(WHEELS)/*.whl)
+	$(PYTHON) -m venv --clear --without-pip .venv-gpu
+	$(PYTHON) -c 'import sys; print(*sys.path[1:], sep="\n")' \
+		> "$$($(GPU_PYTHON) -c 'import site; print(site.getsitepackages()[0])')/given.pth"
+	$(GPU_PYTHON) -m pip install -q --no-deps --ignore-installed $(WHEELS)/octavo-*.whl
+	$(GPU_PYTHON) -m pip install -q --no-index --find-links $(WHEELS) "octavo[gpu]" $(GPU_TEST_TOOLS)
+	touch $@
 
 .venv-vllm/installed: tests/engines/install-vllm tests/engines/vllm-pins.txt
 	sh tests/engines/install-vllm "$(PYTHON)" .venv-vllm

@@ -1,15 +1,19 @@
 """On a GPU: the 8-bit matmuls against bfloat16, and rotations with GPTQ on the shapes of Qwen3-0.6B and Qwen3-8B.
 
-Weights and text are random, so nothing is downloaded. The 8B shape needs 30 GB of disk.
+Weights and text are random, so nothing is downloaded. The 8B shape needs 30 GB of disk. Where llm-compressor is
+installed, it runs GPTQ alone, at its fastest settings, on the same model and the smaller set of samples.
 With `--device cpu --small`, everything runs in miniature, which tests this script and measures nothing.
 """
 
 import json
+import shutil
 import statistics
+import sys
 import tempfile
 import timeit
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from itertools import cycle
 from pathlib import Path
 
@@ -69,16 +73,21 @@ def matmuls(device: torch.device, n: int, k: int, counts: list[int]) -> None:
 
 def gptq(name: str, layers: int, sizes: dict, counts: list[int], length: int, device: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        config, model, text = (Path(scratch, leaf) for leaf in ("config.json", "model", "text.jsonl"))
+        config, model, text, out = (Path(scratch, leaf) for leaf in ("config.json", "model", "text.jsonl", "out"))
         config.write_text(json.dumps(QWEN3 | sizes | {"tie_word_embeddings": sizes["hidden_size"] < 4096}))
-        common.random_model(config, model, layers, "--bytes")
-        common.random_text(text, max(counts), length)
+        common.random_model(config, model, layers, "--bytes", "--device", device)
         for count in counts:
-            flags = ["--method", "gptq", "--rotate", "r1r2", "--calib", text, "--samples", count, "--seq-len", length]
-            run, manifest = common.quantize(model, Path(scratch, "out"), *flags, "--device", device)
+            data = "--calib", common.random_text(text, count, length), "--seq-len", length
+            flags = "--method", "gptq", "--rotate", "r1r2", "--samples", count, "--device", device
+            run, manifest = common.quantize(model, out, *data, *flags)
+            shutil.rmtree(out)
             stages = ", ".join(f"{stage} {value:.1f}" for stage, value in manifest["seconds"].items())
-            tokens, kl = manifest["calibration"][0]["tokens"], manifest["verification"]["kl"]
-            common.print_row(name, f"{tokens:,}", f"{run.seconds:.1f}", f"{kl:.5f}", stages)
+            tokens, kl = f"{manifest['calibration'][0]['tokens']:,}", manifest["verification"]["kl"]
+            common.print_row(name, tokens, "Octavo", f"{run.seconds:.1f}", f"{kl:.5f}", stages)
+            if count == counts[0] and find_spec("llmcompressor"):
+                run = common.peer(Path(sys.executable), model, out, "w8a8+gptq+fastest", *data, "--dtype", "bfloat16")
+                shutil.rmtree(out)
+                common.print_row(name, tokens, "llm-compressor", f"{run.seconds:.1f}", "", "")
 
 
 def main() -> None:
@@ -94,12 +103,12 @@ def main() -> None:
         n, k, row_counts = 64, 128, [1, 17]
 
     print(f"{devices.describe(device)}, torch {torch.__version__}")
-    common.print_header("Shape", "Tokens", "Whole process, s", "KL", "Stages, s")
-    for name, (layers, sizes) in shapes.items():
-        gptq(name, layers, sizes, sample_counts, length, args.device)
-    print()
     with torch.no_grad(), devices.using(device):
         matmuls(device, n, k, row_counts)
+    devices.empty_cache(device)
+    common.print_header("Shape", "Tokens", "Tool", "Whole process, s", "KL", "Stages, s")
+    for name, (layers, sizes) in shapes.items():
+        gptq(name, layers, sizes, sample_counts, length, args.device)
 
 
 if __name__ == "__main__":

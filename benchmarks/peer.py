@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 def samples(args: argparse.Namespace) -> list[list[int]]:
     tokenizer, lines = AutoTokenizer.from_pretrained(args.model), args.calib.read_text(encoding="utf-8").splitlines()
-    return [tokenizer.encode(json.loads(line)["text"].strip(), verbose=False)[: common.LENGTH] for line in lines]
+    return [tokenizer.encode(json.loads(line)["text"].strip(), verbose=False)[: args.seq_len] for line in lines]
 
 
 def llm_compressor(args: argparse.Namespace, parts: list[str]) -> None:
@@ -40,9 +40,11 @@ def llm_compressor(args: argparse.Namespace, parts: list[str]) -> None:
 
         ids = samples(args)
         data = Dataset.from_dict({"input_ids": ids, "attention_mask": [[1] * len(row) for row in ids]})
-        options = {"dataset": data, "max_seq_length": common.LENGTH, "num_calibration_samples": len(ids)}
+        options = {"dataset": data, "max_seq_length": args.seq_len, "num_calibration_samples": len(ids)}
         if "fastest" in parts:
             options |= {"pipeline": "sequential", "propagate_error": False}
+            if torch.cuda.is_available():
+                options |= {"batch_size": max(1, 16_384 // args.seq_len), "sequential_offload_device": "cuda"}
     oneshot(model=model, recipe=recipe, **options)
     model.save_pretrained(args.out, save_compressed=True)
     AutoTokenizer.from_pretrained(args.model).save_pretrained(args.out)
@@ -60,7 +62,7 @@ def auto_round(args: argparse.Namespace) -> None:
         iters=args.steps,
         dataset=ids,
         nsamples=len(ids),
-        seqlen=common.LENGTH,
+        seqlen=args.seq_len,
         batch_size=1,  # one sample a step, as Octavo takes at this length
         amp=args.dtype != "float32",
         device_map="cpu",
@@ -73,6 +75,7 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("recipe", help="autoround, or w8a8 or fp8 with any of +rotate, +smooth, +gptq and +fastest")
     parser.add_argument("--calib", type=Path)
+    parser.add_argument("--seq-len", type=int, default=common.LENGTH)
     parser.add_argument("--steps", type=int)
     parser.add_argument("--dtype", default="float32")
     args = parser.parse_args()

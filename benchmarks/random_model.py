@@ -23,6 +23,7 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("layers", type=int)
     parser.add_argument("--bytes", action="store_true", help="use a byte-level tokenizer, and download nothing")
+    parser.add_argument("--device", default="cpu", help="where to draw the weights")
     args = parser.parse_args()
 
     raw = json.loads(args.config.read_text())
@@ -44,7 +45,7 @@ def main() -> None:
         tied = module is model.get_output_embeddings() and config.tie_word_embeddings
         if tied or not list(module.parameters(recurse=False)):
             continue
-        module.to_empty(device="cpu", recurse=False)
+        module.to_empty(device=args.device, recurse=False)
         # A router is initialised by its parent, which is not in memory with it.
         if type(module).__name__.endswith("Router"):
             module.weight.data.normal_(std=0.02)

@@ -6,7 +6,9 @@ import sys
 from functools import cache
 
 # Before torch and Triton read them. Only `-m gpu` sees a GPU, so that the other tests mean the same on every machine.
-if not re.search(r" -m (real_)?gpu", " ".join(sys.argv)) or "--pretend-gpu" in sys.argv:
+# xdist's workers have no such arguments, and inherit the environment instead.
+wants_gpu = re.search(r" -m (real_)?gpu", " ".join(sys.argv)) and "--pretend-gpu" not in sys.argv
+if not wants_gpu and "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
 # As in the `octavo` command: at the default, the collector keeps scanning the objects of torch and transformers.
