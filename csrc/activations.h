@@ -6,6 +6,9 @@
 namespace octavo {
 namespace {
 
+// A row of zeros needs a scale too. NaN passes through.
+inline float above_zero(float scale) { return scale < 0x1p-126f ? 0x1p-126f : scale; }
+
 // The absmax scale for `limit`. Compared as integers, NaN is larger than any number, so it reaches the output.
 inline float scale_of(const float* x, int64_t count, float limit) {
     int32_t top = 0;
@@ -13,8 +16,7 @@ inline float scale_of(const float* x, int64_t count, float limit) {
         const int32_t magnitude = bits_as<int32_t>(x[i]) & 0x7fffffff;
         top = magnitude > top ? magnitude : top;
     }
-    const float scale = bits_as<float>(top) / limit, smallest = 0x1p-126f;
-    return scale < smallest ? smallest : scale;
+    return above_zero(bits_as<float>(top) / limit);
 }
 
 // A scale that is not finite stays so.
@@ -37,6 +39,27 @@ struct Int8 {
         return code > 127 ? 127 : code;
     }
 };
+
+// A value is (code - zero) * scale.
+struct Grid {
+    float scale;
+    int32_t zero;
+};
+
+// Asymmetric int8, as compressed-tensors defines it: 255 steps span the row's values and 0.
+inline Grid asymmetric_grid(const float* x, int64_t count) {
+    // The largest bits are those of the highest float if they are signed, and of the lowest if they are unsigned.
+    // NaN of either sign wins one of the two, so it reaches the output.
+    int32_t high = 0;
+    uint32_t low = bits_as<uint32_t>(-0.f);
+    for (int64_t i = 0; i < count; ++i) {
+        const uint32_t bits = bits_as<uint32_t>(x[i]);
+        high = int32_t(bits) > high ? int32_t(bits) : high;
+        low = bits > low ? bits : low;
+    }
+    const float scale = above_zero((bits_as<float>(high) - bits_as<float>(low)) / 255.f);
+    return {scale, Int8::round(clip(-128.f - bits_as<float>(low) / scale, Int8::kLimit))};
+}
 
 // W8A16 holds activations in 16 bits, with a scale for each segment, so an outlier affects only its own segment.
 struct Int16 {
@@ -67,7 +90,10 @@ void prepare(const Job& job, int64_t row, const float* x) {
     using Rounding = typename P::Rounding;
     using Value = typename P::Value;
     const int64_t group = job.k / job.groups, span = job.steps * (4 / sizeof(Value));
-    float scale = Rounding::kPerToken && !job.input_group ? scale_of(x, job.k, Rounding::kLimit) : 0;
+    const Grid grid = job.column_sums ? asymmetric_grid(x, job.k) : Grid{0, 0};
+    const float zero = float(grid.zero);
+    float scale = grid.scale;
+    if (Rounding::kPerToken && !job.input_group && !job.column_sums) scale = scale_of(x, job.k, Rounding::kLimit);
     // A row that is not finite keeps its own scale, so that its output is not finite either.
     if (job.input_scale > 0 && scale - scale == 0) scale = job.input_scale;
     int64_t row_sum = 0;
@@ -82,7 +108,8 @@ void prepare(const Job& job, int64_t row, const float* x) {
         }
         uint32_t sum = 0;  // unsigned, because the codes of a row with NaN are arbitrary and may wrap
         for (int64_t i = 0; i < count; ++i) {
-            const auto code = Rounding::round(clip(from[i] / scale, Rounding::kLimit));
+            const float value = Rounding::kExact ? from[i] / scale + zero : from[i] / scale;
+            const auto code = Rounding::round(clip(value, Rounding::kLimit));
             to[i] = Value(code);
             if constexpr (Rounding::kExact) sum += code;
         }
@@ -90,7 +117,7 @@ void prepare(const Job& job, int64_t row, const float* x) {
         job.row_scales[segment * job.rows + row] = scale;
         row_sum += int32_t(sum);
     }
-    job.row_sums[row] = row_sum;
+    job.row_sums[row] = row_sum, job.row_zeros[row] = grid.zero;
 }
 
 }  // namespace

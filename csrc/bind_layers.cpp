@@ -13,12 +13,13 @@ const Product& find_product(const Kernel& kernel, const std::string& scheme) {
 }
 
 // The kernel, the scheme, codes as [panel][group][part][step][column * depth], scales, bias, the input's scale, N, K,
-// and the size and kind of the inputs' groups.
+// the size and kind of the inputs' groups, and the columns' sums if the inputs are asymmetric.
 using Parts = std::tuple<std::string, std::string, Array<const int8_t, 5>, Array<const float, 3>,
-                         std::optional<Array<const float, 1>>, float, size_t, size_t, size_t, bool>;
+                         std::optional<Array<const float, 1>>, float, size_t, size_t, size_t, bool,
+                         std::optional<Array<const int32_t, 1>>>;
 
 Weight checked(const Parts& parts) {
-    const auto& [kernel, scheme, codes, scales, bias, input_scale, n, k, input_group, power_of_two] = parts;
+    const auto& [kernel, scheme, codes, scales, bias, input_scale, n, k, input_group, power_of_two, column_sums] = parts;
     const Product& product = find_product(find_kernel(kernel), scheme);
     const size_t panel = product.panel, depth = product.depth;
     const size_t panels = codes.shape(0), groups = codes.shape(1), span = codes.shape(3) * depth;
@@ -28,12 +29,18 @@ Weight checked(const Parts& parts) {
     require(scales.shape(0) == panels && scales.shape(1) == groups && scales.shape(2) == panel, "wrong scales");
     require(groups == 1 || scheme != "w8a8", "W8A8 takes one scale for each channel");
     require(!input_group || (scheme == "fp8" && input_group % (k / groups) == 0), "wrong groups of inputs");
+    if (column_sums) {
+        require(scheme == "w8a8" && input_scale == 0, "only dynamic W8A8 takes asymmetric inputs");
+        // 2^24 codes of -128 just fit in 32 bits.
+        require(column_sums->shape(0) == panels * panel && k <= 1 << 24, "wrong sums of columns");
+    }
     return {&product,    reinterpret_cast<const uint8_t*>(codes.data()),
             scales.data(), bias ? bias->data() : nullptr,
             input_scale, int64_t(k),
             int64_t(n),  int64_t(groups),
             int64_t(codes.shape(2)), int64_t(codes.shape(3)),
-            int64_t(input_group), power_of_two};
+            int64_t(input_group), power_of_two,
+            column_sums ? column_sums->data() : nullptr};
 }
 
 Output output_of(nb::dlpack::dtype dtype) {

@@ -28,6 +28,8 @@ struct Weight {
     int64_t k, n, groups, parts, steps;
     int64_t input_group = 0;    // FP8 only: the inputs that share a scale, in whole groups of weights. 0 is all of a row.
     bool power_of_two = false;  // such a scale is rounded up to a power of two, as in MXFP8
+    // Dynamic W8A8 only: the sum of each column's codes, [panel][column]. With these, each row has a zero point.
+    const int32_t* column_sums = nullptr;
 };
 
 enum class Output { kFloat32, kBfloat16, kSums };  // kSums is W8A8's unscaled accumulators, as int64
@@ -40,9 +42,10 @@ struct Job : Weight {
     int64_t out_start, out_stride;  // in elements
 
     // Filled by `prepare`, read by `multiply`.
-    uint32_t* words;    // [segment][row][step]: `depth` quantized activations each
-    float* row_scales;  // [segment][row]
-    int64_t* row_sums;  // [row]: W8A8 only
+    uint32_t* words;     // [segment][row][step]: `depth` quantized activations each
+    float* row_scales;   // [segment][row]
+    int64_t* row_sums;   // [row]: W8A8 only
+    int32_t* row_zeros;  // [row]: the zero points, which are 0 unless the weight has `column_sums`
 };
 
 // The matmul of one scheme on one instruction set.

@@ -27,7 +27,8 @@ int64_t width_of(const Layer& layer) {
 
 bool round_alike(const Weight& a, const Weight& b) {
     return a.product == b.product && a.input_scale == b.input_scale && a.groups == b.groups && a.parts == b.parts &&
-           a.steps == b.steps && a.input_group == b.input_group && a.power_of_two == b.power_of_two;
+           a.steps == b.steps && a.input_group == b.input_group && a.power_of_two == b.power_of_two &&
+           !a.column_sums == !b.column_sums;
 }
 
 // One piece of a stage's work: `index` is a row to quantize, or a panel.
@@ -55,12 +56,12 @@ Stage plan(const std::vector<Group>& groups, void* out, Output output) {
         const Weight* last = nullptr;
         for (const Weight& weight : *group.layer) {
             const int32_t number = int32_t(stage.jobs.size());
-            const Job job = {weight, group.rows, out, output, start, width, nullptr, nullptr, nullptr};
+            const Job job = {weight, group.rows, out, output, start, width, nullptr, nullptr, nullptr, nullptr};
             if (last && round_alike(*last, weight)) {
                 places.push_back(places.back());
             } else {
                 places.push_back(bytes);
-                bytes += word_bytes(job) + lines(job.rows * (8 + job.groups * job.parts * 4));
+                bytes += word_bytes(job) + lines(job.rows * (8 + 4 + job.groups * job.parts * 4));
                 for (int32_t row = 0; row < job.rows; ++row) stage.rows.push_back({number, row});
             }
             const int64_t panel = job.product->panel;
@@ -76,7 +77,8 @@ Stage plan(const std::vector<Group>& groups, void* out, Output output) {
         Job& job = stage.jobs[i];
         job.words = reinterpret_cast<uint32_t*>(memory + places[i]);
         job.row_sums = reinterpret_cast<int64_t*>(memory + places[i] + word_bytes(job));
-        job.row_scales = reinterpret_cast<float*>(job.row_sums + job.rows);
+        job.row_zeros = reinterpret_cast<int32_t*>(job.row_sums + job.rows);
+        job.row_scales = reinterpret_cast<float*>(job.row_zeros + job.rows);
     }
     return stage;
 }

@@ -86,12 +86,18 @@ void multiply_tile(const Tile<P>& tile, int rows) {
 }
 
 template <class P, class Total>
-void write_row(const Job& job, int64_t panel, int64_t row, const Total* totals) {
+void write_row(const Job& job, int64_t panel, int64_t row, Total* totals) {
     constexpr int kPanel = Shape<P>::kPanel;
     const int64_t first = panel * kPanel, columns = least(kPanel, job.n - first);
     const int64_t at = job.out_start + row * job.out_stride + first;
     float values[kPanel];
     if constexpr (P::Rounding::kExact) {
+        if (job.column_sums) {
+            // The sum of (code - zero) * weight. A difference is at most 255, so this fits wherever the totals do.
+            const Total zero = Total(job.row_zeros[row]);
+            const int32_t* __restrict column_sums = job.column_sums + first;
+            for (int c = 0; c < kPanel; ++c) totals[c] -= zero * Total(column_sums[c]);
+        }
         const Total offset = Total(P::kOffset * job.row_sums[row]);
         const auto sum = [&](int64_t c) { return std::make_signed_t<Total>(totals[c] - offset); };
         if (job.output == Output::kSums) {

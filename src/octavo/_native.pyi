@@ -7,13 +7,12 @@ _Array = Any
 _Norm = tuple[_Array, float, float]
 _Rope = tuple[_Norm | None, _Norm | None, _Array, _Array]
 _Mask = tuple[_Array | None, bool, float]
+_Weight = tuple[str, str, _Array, _Array, _Array | None, float, int, int, int, bool, _Array | None]
 
 SOLVE_COLUMNS: int
 
 class Linear:
-    def __init__(
-        self, parts: list[tuple[str, str, _Array, _Array, _Array | None, float, int, int, int, bool]], /
-    ) -> None: ...
+    def __init__(self, parts: list[_Weight], /) -> None: ...
     def run(self, x: _Array, out: _Array, threads: int) -> None: ...
 
 class Mlps:

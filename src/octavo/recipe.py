@@ -19,7 +19,7 @@ from pydantic import (
 
 from octavo.errors import OctavoError
 from octavo.registry import FORMATS, METHODS, WRITTEN_FORMATS
-from octavo.scheme import SCHEMES, W8A16, Scheme
+from octavo.scheme import SCHEMES, W8A8, W8A16, Scheme
 
 Kind = Literal["generator", "embedder", "reranker", "classifier"]
 # The parts of a model that are quantized only if asked for.
@@ -59,6 +59,7 @@ class Recipe(BaseModel):
     dtype: Literal["bfloat16", "float16", "float32"] | None = None  # None: the source's
     group_size: Count | None = None
     static: bool = False
+    asymmetric: bool | None = None  # None: off, unless a quantized source has it and keeps its scheme
     scales: Literal["minmax", "mse"] = "minmax"
     steps: Count | None = None  # for autoround; None means TUNING_STEPS
     smooth: bool | None = None  # None: on for w8a8
@@ -149,6 +150,14 @@ class Recipe(BaseModel):
             )
         if self.static and scheme.weight_only:
             raise OctavoError(f"{scheme} does not round activations. Drop --static, or use --scheme w8a8 or fp8.")
+        if self.asymmetric and scheme != W8A8:
+            format = "" if self.format == "compressed-tensors" else " --format compressed-tensors"
+            raise OctavoError(
+                f"--asymmetric is for int8 activations, which {self.scheme} does not have. Drop it, or use --scheme "
+                f"{W8A8}{format}."
+            )
+        if self.asymmetric and self.static:
+            raise OctavoError("--asymmetric has a zero point for each token, and --static one scale for all. Drop one.")
         if (self.tp or self.vllm) and not self.gpu:
             raise OctavoError("--tp and --vllm are about some hardware. Add --gpu NAME, or --gpu cpu.")
         for pattern in self.ignore:
@@ -168,7 +177,8 @@ def _canonical(key: str, text: str) -> str | None:
 
 
 def scheme_of(recipe: Recipe) -> Scheme:
-    return Scheme.named(recipe.scheme, recipe.group_size, static=recipe.static)
+    asymmetric = bool(recipe.asymmetric)
+    return Scheme.named(recipe.scheme, recipe.group_size, static=recipe.static, asymmetric_activations=asymmetric)
 
 
 def dependent_keys(recipe: Recipe) -> set[str]:

@@ -45,6 +45,11 @@ class Scheme:
         return Scheme(self.weights, self.activations)
 
     @property
+    def for_experts(self) -> "Scheme":
+        """What routed experts get in its place. vLLM's kernels for them have no static scales and no zero points."""
+        return replace(self, static=False, asymmetric_activations=False)
+
+    @property
     def is_fp8(self) -> bool:
         return self.weights == "fp8"
 
@@ -78,7 +83,7 @@ class Scheme:
     def native_on_gpu(self) -> bool:
         if self.weight_only:
             return self == replace(W8A16, group_size=self.group_size)
-        return replace(self, static=False, prescaled=False) in (W8A8, FP8)
+        return self == W8A8_ASYMMETRIC or replace(self, static=False, prescaled=False) in (W8A8, FP8)
 
     def groups(self, width: int) -> int:
         """How many scales a row of this width has. Only a scheme with blocks may have a short last group."""
@@ -119,6 +124,7 @@ class Scheme:
 
 
 W8A8 = Scheme("int8", "int8")
+W8A8_ASYMMETRIC = replace(W8A8, asymmetric_activations=True)  # each token has a zero point too
 W8A16 = Scheme("int8", None)
 FP8 = Scheme("fp8", "fp8")
 FP8A16 = Scheme("fp8", None)

@@ -62,6 +62,17 @@ def quant_max(scheme: Scheme) -> float:
     return 448.0 if scheme.is_fp8 else 127.5
 
 
+def asymmetric_grid(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each float32 row's int8 scale and zero point, as in compressed-tensors: 255 steps span its values and 0.
+
+    The codes are `to_codes(x / scales + zeros)`, and stand for `(codes - zeros) * scales`.
+    """
+    low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
+    # The divisor is a tensor because a GPU multiplies by the reciprocal of a scalar, which rounds twice.
+    scales = ((high - low) / torch.full_like(low, 255)).clamp_min(torch.finfo(torch.float32).tiny)
+    return scales, (-128 - low / scales).clamp(-128, 127).round()
+
+
 def power_of_two_above(scales: Tensor) -> Tensor:
     """MX scales for float32 ones. Rounding them up clips no value."""
     mantissa = (1 << 23) - 1

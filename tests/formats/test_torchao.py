@@ -65,7 +65,7 @@ def test_torchaos_own_checkpoints_load_and_convert(original, tmp_path, out, capl
     expected = tiny.logits(theirs)
     tolerance = 1e-3 if "a16" in scheme else 0.02
     assert tiny.typical_error(tiny.logits(octavo.load(made)), expected) < tolerance
-    assert ("run dequantized" in caplog.text) == (scheme in ("fp8a16", "w8a8-shifted"))
+    assert ("run dequantized" in caplog.text) == (scheme == "fp8a16")
     record = octavo.convert(made, out, "compressed-tensors")
     assert set(record["layers"].values()) == {scheme, "float"} and record["recipe"] is None
     assert tiny.typical_error(tiny.logits(tiny.pretrained(out)), expected) < tolerance

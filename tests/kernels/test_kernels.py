@@ -2,17 +2,22 @@ from dataclasses import replace
 
 import pytest
 import torch
+from compressed_tensors.quantization import QuantizationArgs
+from compressed_tensors.quantization.lifecycle.forward import quantize
+from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
 from hypothesis import given
 from hypothesis import strategies as st
-from kernel_cases import FP8, W8A8, W8A16, every_scheme, random_case, random_mlps, unscaled
+from kernel_cases import FP8, W8A8, W8A16, random_case, random_mlps, unscaled
 from torch.utils.dlpack import to_dlpack
 
 from octavo import OctavoError
 from octavo.kernels import dispatch, reference
 from octavo.kernels.cpu import matmul, onednn, packing
-from octavo.scheme import FP8_BLOCK, MXFP8, Scheme
+from octavo.scheme import FP8_BLOCK, MXFP8, W8A8_ASYMMETRIC, Scheme
 
 every_kernel = pytest.mark.parametrize("kernel", dispatch.available())
+every_scheme = pytest.mark.parametrize("scheme", [W8A8, W8A8_ASYMMETRIC, W8A16, FP8], ids=str)
+every_w8a8 = pytest.mark.parametrize("scheme", [W8A8, W8A8_ASYMMETRIC], ids=str)
 
 
 def integer_sums(packed, x):
@@ -32,12 +37,13 @@ def assert_matches_reference(x, weight, kernel):
 
 
 @every_kernel
+@every_w8a8
 @given(rows=st.integers(1, 40), k=st.integers(1, 4500), n=st.integers(1, 140), seed=st.integers(0, 99))
-def test_w8a8_sums_equal_int64(kernel, rows, k, n, seed):
+def test_w8a8_sums_equal_int64(kernel, scheme, rows, k, n, seed):
     torch.manual_seed(seed)
     x, codes = torch.randn(rows, k), torch.randint(-128, 128, (n, k), dtype=torch.int8)
-    expected = reference.quantize_activations(x, W8A8)[0].long() @ codes.long().T
-    assert torch.equal(integer_sums(packing.pack(unscaled(codes, W8A8), kernel), x), expected)
+    expected = reference.quantize_activations(x, scheme)[0].long() @ codes.long().T
+    assert torch.equal(integer_sums(packing.pack(unscaled(codes, scheme), kernel), x), expected)
 
 
 @every_kernel
@@ -48,6 +54,37 @@ def test_w8a8_sums_are_exact_at_the_extremes(kernel, k):
     packed = packing.pack(unscaled(codes.to(torch.int8), W8A8), kernel)
     for rows in signs, signs.repeat(4, 1):
         assert torch.equal(integer_sums(packed, rows * 127.5), torch.where(rows > 0, 127, -128) @ codes.T)
+
+
+@every_kernel
+@pytest.mark.parametrize("k", [1, 64, 1 << 16, 140_001])  # the last overflows 32 bits
+def test_asymmetric_sums_are_exact_at_the_extremes(kernel, k):
+    codes = torch.tensor([[127], [-128]]).repeat(1, k)
+    x = torch.tensor([[255], [-255]]).repeat(4, k)
+    packed = packing.pack(unscaled(codes.to(torch.int8), W8A8_ASYMMETRIC), kernel)
+    assert torch.equal(integer_sums(packed, x.float()), x @ codes.T)
+
+
+@every_kernel
+def test_asymmetric_activations_round_as_compressed_tensors_does(kernel):
+    torch.manual_seed(0)
+    x = (torch.randn(200, 255) + torch.linspace(-5, 5, 200)[:, None]) * torch.logspace(-20, 20, 200)[:, None]
+    # With a scale of 1, these are all ties. An odd zero point changes the way that they go.
+    ties = torch.cat([torch.tensor([0, 255]), torch.arange(253) + 0.5]) - torch.tensor([[0], [7], [100.5], [255]])
+    x = torch.cat([x, ties])
+    rounding = QuantizationArgs(num_bits=8, symmetric=False, strategy="token", dynamic=True)
+    scales, zeros = compute_dynamic_scales_and_zp(x, rounding, None)
+    expected = quantize(x, scales, zeros, rounding) - zeros
+    identity = packing.pack(unscaled(torch.eye(255, dtype=torch.int8), W8A8_ASYMMETRIC), kernel)
+    assert torch.equal(integer_sums(identity, x), expected.long())
+    assert torch.equal(matmul.linear(x, identity), expected * scales)
+    assert all(map(torch.equal, reference.quantize_activations(x, W8A8_ASYMMETRIC), (expected, scales)))
+
+
+def test_a_zero_point_is_refused_beside_a_static_scale():
+    weight = replace(random_case(1, 8, 8, W8A8_ASYMMETRIC)[1], input_scale=torch.ones(1))
+    with pytest.raises(ValueError, match="only dynamic W8A8"):
+        matmul.Linear(packing.pack(weight))
 
 
 @every_kernel
@@ -115,19 +152,19 @@ def test_fp8_activations_round_as_torch_does(kernel):
 @every_kernel
 @every_scheme
 def test_zeros_stay_zero_and_nan_is_not_hidden(kernel, scheme):
-    x, weight = random_case(4, 700, 9, scheme)
-    x[0], x[1, 650], x[2, 3] = 0, torch.nan, torch.inf
+    x, weight = random_case(6, 700, 9, scheme)
+    x[0], x[1, 650], x[2, 3], x[3, 650], x[4, 3] = 0, torch.nan, torch.inf, -torch.nan, -torch.inf
     result = matmul.linear(x, packing.pack(weight, kernel))
     assert (result[0] == 0).all()
-    assert not result[1:3].isfinite().any()
-    assert result[3].isfinite().all()
+    assert not result[1:5].isfinite().any()
+    assert result[5].isfinite().all()
 
 
 @every_kernel
 @pytest.mark.parametrize("rows", [1, 30, 300])
 def test_weights_side_by_side_equal_each_alone(kernel, rows):
     x = torch.randn(rows, 640)
-    schemes = W8A8, W8A8, FP8, W8A16, Scheme.named("w8a16", 128), W8A8, W8A8
+    schemes = W8A8, W8A8, W8A8_ASYMMETRIC, W8A8_ASYMMETRIC, FP8, W8A16, Scheme.named("w8a16", 128), W8A8, W8A8
     weights = [random_case(1, 640, 30 + 17 * i, scheme, i)[1] for i, scheme in enumerate(schemes)]
     weights[-1] = replace(weights[-1], input_scale=torch.tensor([0.01]))
     parts = [packing.pack(weight, kernel, torch.randn(len(weight.codes))) for weight in weights]
@@ -171,12 +208,13 @@ def test_16_bit_inputs_are_rounded_once(kernel, dtype):
     assert torch.equal(layer(x.to(dtype)), layer(x.to(dtype).float()).to(dtype))
 
 
+@every_w8a8
 @pytest.mark.parametrize("k", [33, 4096, 1 << 16])
-def test_onednn_sums_equal_int64(k):
+def test_onednn_sums_equal_int64(scheme, k):
     signs = torch.stack([torch.ones(k), -torch.ones(k), *torch.randn(30, k).sign()])
     x, codes = torch.cat([signs * 127.5, torch.randn(9, k)]), torch.where(signs > 0, 127, -128)
-    rounded, scales = reference.quantize_activations(x, W8A8)
-    actual = onednn.linear([packing.pack(unscaled(codes.to(torch.int8), W8A8))], x)
+    rounded, scales = reference.quantize_activations(x, scheme)
+    actual = onednn.linear([packing.pack(unscaled(codes.to(torch.int8), scheme))], x)
     assert torch.equal(actual, (rounded.long() @ codes.T).float() * scales)
 
 
@@ -185,6 +223,7 @@ def test_with_amx_the_faster_kernel_is_kept_and_gives_the_same(monkeypatch, wins
     x, weight = random_case(onednn.MIN_ROWS, 200, 70, W8A8)
     x[3, 4] = torch.nan
     parts = packing.pack(weight), packing.pack(replace(weight, input_scale=torch.tensor([0.1])), bias=torch.randn(70))
+    parts += (packing.pack(replace(weight, scheme=W8A8_ASYMMETRIC)),)
     expected, calls, linear, times = matmul.Linear(*parts)(x), [], onednn.linear, [1, 2] if wins else [2, 1]
     monkeypatch.setattr(onednn, "HAS_AMX", True)
     monkeypatch.setattr(onednn, "_onednn_is_faster", {})

@@ -38,14 +38,16 @@ static double nearest_e4m3(double x) {
     return std::clamp(std::nearbyint(x / step) * step, -448., 448.);
 }
 
-enum Scheme { kW8A8, kW8A16, kFp8 };
+enum Scheme { kW8A8, kAsymmetric, kW8A16, kFp8 };
 
 static void check_product(const Kernel& kernel, Scheme scheme, int64_t rows, int64_t k, int64_t n, int64_t groups, bool extreme) {
-    const Product& product = scheme == kW8A8 ? kernel.w8a8 : scheme == kW8A16 ? kernel.w8a16 : kernel.fp8;
+    const bool exact_sums = scheme == kW8A8 || scheme == kAsymmetric;
+    const Product& product = exact_sums ? kernel.w8a8 : scheme == kW8A16 ? kernel.w8a16 : kernel.fp8;
     const int64_t panel = product.panel, depth = product.depth, size = k / groups, panels = (n + panel - 1) / panel;
     const int64_t parts = (size + product.span - 1) / product.span, span = ((size + parts - 1) / parts + 3) / 4 * 4;
     vector<uint8_t> codes(n * k), packed(panels * groups * parts * span * panel);
     vector<float> scales = normal(panels * groups * panel), bias = normal(n), x = normal(rows * k), out(rows * n);
+    vector<int32_t> column_sums(panels * panel);
     for (int64_t i = 0; extreme && i < rows * k; ++i) x[i] = i / k % 2 ? 127.5 : -127.5;
     for (int64_t c = 0; c < n; ++c)
         for (int64_t i = 0; i < k; ++i) {
@@ -53,20 +55,24 @@ static void check_product(const Kernel& kernel, Scheme scheme, int64_t rows, int
             if (scheme == kFp8 && (code & 0x7f) == 0x7f) --code;  // NaN
             const int64_t place = (c / panel * groups + i / size) * parts * span + i % size;
             packed[(place / depth * panel + c % panel) * depth + place % depth] = code;
+            column_sums[c] += int8_t(code);
         }
-    const Layer layer = {{&product, packed.data(), scales.data(), bias.data(), 0, k, n, groups, parts, span / depth}};
+    Layer layer = {{&product, packed.data(), scales.data(), bias.data(), 0, k, n, groups, parts, span / depth}};
+    if (scheme == kAsymmetric) layer[0].column_sums = column_sums.data();
     vector<int64_t> sums(rows * n);
     run_linear(kernel, layer, {x.data(), Dtype::kFloat32, rows}, out.data(), Output::kFloat32, kThreads);
-    if (scheme == kW8A8) run_linear(kernel, layer, {x.data(), Dtype::kFloat32, rows}, sums.data(), Output::kSums, kThreads);
+    if (exact_sums) run_linear(kernel, layer, {x.data(), Dtype::kFloat32, rows}, sums.data(), Output::kSums, kThreads);
 
     for (int64_t r = 0; r < rows; ++r) {
-        float top = 0;
-        for (int64_t i = 0; i < k; ++i) top = std::max(top, std::fabs(x[r * k + i]));
-        const float step = scheme == kW8A16 ? 1 : top / (scheme == kW8A8 ? 127.5f : 448.f);
+        float low = 0, high = 0;
+        for (int64_t i = 0; i < k; ++i) low = std::min(low, x[r * k + i]), high = std::max(high, x[r * k + i]);
+        const float top = std::max(high, -low);
+        const float step = scheme == kAsymmetric ? (high - low) / 255 : scheme == kW8A16 ? 1 : top / (scheme == kW8A8 ? 127.5f : 448.f);
+        const float zero = scheme == kAsymmetric ? std::nearbyint(-128 - low / step) : 0;
         vector<double> row(k);
         for (int64_t i = 0; i < k; ++i) {
-            const float value = x[r * k + i] / step;
-            row[i] = scheme == kW8A16 ? value : scheme == kFp8 ? nearest_e4m3(value) : std::clamp(std::nearbyint(value), -128.f, 127.f);
+            const float value = x[r * k + i] / step + zero;
+            row[i] = scheme == kW8A16 ? value : scheme == kFp8 ? nearest_e4m3(value) : std::clamp(std::nearbyint(value), -128.f, 127.f) - zero;
         }
         for (int64_t c = 0; c < n; ++c) {
             int64_t exact = 0;
@@ -76,7 +82,7 @@ static void check_product(const Kernel& kernel, Scheme scheme, int64_t rows, int
                 const double weight = (scheme == kFp8 ? e4m3(code) : int8_t(code)) * double(scales[(c / panel * groups + i / size) * panel + c % panel]);
                 exact += int64_t(row[i]) * int8_t(code), total += row[i] * step * weight, bound += top * std::fabs(weight);
             }
-            expect(scheme != kW8A8 || sums[r * n + c] == exact, "integer sums");
+            expect(!exact_sums || sums[r * n + c] == exact, "integer sums");
             expect(std::fabs(out[r * n + c] - total) <= bound * (scheme == kW8A16 ? 2e-5 : 5e-6), "product");
         }
     }
@@ -164,10 +170,10 @@ int main() {
         }
 #endif
     for (const auto& [name, kernel] : kernels) {
-        for (const Scheme scheme : {kW8A8, kW8A16, kFp8}) {
+        for (const Scheme scheme : {kW8A8, kAsymmetric, kW8A16, kFp8}) {
             for (int64_t rows = 1; rows <= 13; ++rows) check_product(kernel, scheme, rows, 1 + chance() % 4500, 1 + chance() % 70, 1, false);
             check_product(kernel, scheme, 300, 67, 20, 1, false);
-            check_product(kernel, scheme, 7, scheme == kW8A8 ? 140001 : 4096, 2, 1, true);
+            check_product(kernel, scheme, 7, scheme == kW8A8 || scheme == kAsymmetric ? 140001 : 4096, 2, 1, true);
         }
         for (const int64_t size : {7, 128, 600}) check_product(kernel, kW8A16, 8, 3 * size, 37, 3, false);
         for (const Dtype dtype : {Dtype::kBfloat16, Dtype::kFloat16})

@@ -68,6 +68,8 @@ def check(
         report.append(Finding("no-sizes", "unknown", "Its config does not give the sizes that vLLM's rules need."))
     elif info:
         report += compatibility.cache_risk(info, options.fp8_cache)
+    if info:
+        report += compatibility.sglang_risk(info, for_vllm=deployment is not None)
     return {
         "ok": findings.passed(report),
         "checkpoint": source.name,

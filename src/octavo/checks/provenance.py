@@ -38,9 +38,11 @@ def examine(
     if manifest.conversion:
         skipped |= {"format", "dtype"}  # Converting changes these, and leaves the quantized values as they are.
     if manifest.source.quantized:  # What the recipe leaves open may have come from the source.
-        skipped |= {"scheme", "format", "group_size", "static", "smooth"} - recipe.model_fields_set
+        skipped |= {"scheme", "format", "group_size", "static", "asymmetric", "smooth"} - recipe.model_fields_set
     if recipe.gpu and recipe.gpu == recorded.gpu:  # What suits a device depends on the releases of vLLM and of Octavo.
         skipped |= {"scheme"} - recipe.model_fields_set
+    if not (requested.asymmetric or recorded.asymmetric):  # Leaving it out means off.
+        skipped.add("asymmetric")
     if manifest.kept_codes:
         skipped |= {"method", "scales", "steps"}
     for key in Recipe.model_fields:

@@ -20,6 +20,7 @@ SCHEME_HELP = " ".join(f"{name} has {scheme.describe()}." for name, scheme in SC
 METHOD_HELP = ", ".join(f"{name} ({entry.title})" for name, entry in METHODS.items())
 FORMAT_HELP = f"One of {', '.join(WRITTEN_FORMATS)}. Default: the first."
 GROUP_HELP = "With w8a16 or fp8, give every N weights a scale. With fp8-block, use blocks of N by N."
+ASYMMETRIC_HELP = "With w8a8, give each token's activations a zero point. vLLM uses it, but SGLang ignores it."
 INCLUDE_HELP = "Also quantize the head, the embeddings, the MTP layers (mtp) or the vision tower (vision). Repeatable."
 SMOOTH_HELP = "Move activation outliers into the weights, as SmoothQuant does. Default: on for w8a8."
 ROTATE_HELP = "Rotate the residual stream (R1) and the attention values (R2), as QuaRot and SpinQuant do."
@@ -39,6 +40,7 @@ def quantize(
     scheme: Annotated[str | None, flag("NAME", f"{SCHEME_HELP} Default: w8a8, if the format has it.", RESULT)] = None,
     group_size: Annotated[int | None, flag("N", GROUP_HELP, RESULT)] = None,
     static: Annotated[bool | None, switch("static", "Calibrate one activation scale for each layer.", RESULT)] = None,
+    asymmetric: Annotated[bool | None, switch("asymmetric", ASYMMETRIC_HELP, RESULT)] = None,
     kv_cache: Annotated[str | None, flag("fp8|none", "Calibrate scales for an FP8 KV cache.", RESULT)] = None,
     ignore: Annotated[
         list[str] | None, flag("PATTERN", "Leave modules unquantized, by name, glob or re:REGEX. Repeatable.", RESULT)

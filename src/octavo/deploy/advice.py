@@ -51,6 +51,12 @@ def runs_well(target: Target, model: ModelInfo, stored: Scheme, format: str) -> 
     return findings.passed(verdict.findings) and verdict.speed != "smaller"
 
 
+def runs_at_full_speed(target: Target, model: ModelInfo) -> bool:
+    """Whether vLLM is known to start it, and to multiply every layer in 8 bits."""
+    verdict = compatibility.judge(model, target, fp8_cache=False)
+    return bool(findings.starts(verdict.findings)) and {kernel["speed"] for kernel in verdict.kernels} == {"faster"}
+
+
 def format(hardware: Hardware) -> str:
     return "ascend" if hardware.is_ascend else "compressed-tensors"
 

@@ -11,7 +11,7 @@ from packaging.version import Version
 
 from octavo.deploy.findings import Finding
 from octavo.deploy.model_info import ModelInfo
-from octavo.deploy.rules import RELEASES, Case, Fault, Kernel, Rule, Speed
+from octavo.deploy.rules import CT, RELEASES, Case, Fault, Kernel, Rule, Speed
 from octavo.deploy.shape import split_obstacle
 from octavo.deploy.target import Target
 from octavo.deploy.vllm import block_splits
@@ -133,6 +133,23 @@ def cache_risk(model: ModelInfo, fp8_cache: bool) -> list[Finding]:
     remedy, source = f"{remedy}, or keep the cache in 16 bits.", "model_executor/layers/quantization/kv_cache.py"
     command = "" if model.foreign else cache_command(model.name, model.scheme)
     return [Finding("kv-scales-missing", "warning", message, remedy, command, source=source, evidence="read")]
+
+
+def sglang_risk(model: ModelInfo, for_vllm: bool) -> list[Finding]:
+    """It is only a note if the checkpoint is known to be meant for vLLM."""
+    if model.format not in CT or not any(scheme and scheme.asymmetric_activations for _, scheme in model.layers):
+        return []
+    return [
+        Finding(
+            "sglang-asymmetric",
+            "note" if for_vllm else "warning",
+            "The activations are asymmetric. SGLang silently rounds them symmetrically, which is less accurate.",
+            "Serve it with vLLM, or make a symmetric copy and measure that.",
+            f"octavo quantize {shlex.quote(model.name)} -o {_new_name(model.name)} --no-asymmetric",
+            source="sglang/srt/layers/quantization/compressed_tensors/schemes/compressed_tensors_w8a8_int8.py",
+            evidence="read",
+        )
+    ]
 
 
 def cache_command(checkpoint: str, scheme: Scheme | None) -> str:

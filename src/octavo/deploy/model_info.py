@@ -1,7 +1,7 @@
 """A checkpoint, real or planned, as the engine's rules and the memory plan see it."""
 
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from octavo.checkpoint import kinds, quant_config
@@ -92,9 +92,9 @@ def from_config(source: Source, name: str) -> ModelInfo:
 
 
 def planned(model: ModelInfo, name: str, scheme: Scheme | None, format: str, dtype: str | None = None) -> ModelInfo:
-    """What `quantize` would make of the same model. It gives routed experts no static scale that they do not have."""
+    """What `quantize` would make of the same model. Routed experts that have static scales keep them."""
     layers: Layers = Counter()
-    for_experts = replace(scheme, static=False) if scheme and not scheme.per_tensor else scheme
+    for_experts = scheme.for_experts if scheme and not scheme.per_tensor else scheme
     for layer, count in model.shape.linears.items():
         layers[layer, for_experts if layer.routed else scheme] = count
     return ModelInfo(name, model.source, model.shape, model.kind, format, layers, dtype or model.dtype)

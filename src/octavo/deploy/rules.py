@@ -62,6 +62,10 @@ class Case:
         return bool(self.scheme and self.scheme.asymmetric_weights)
 
     @property
+    def asymmetric_inputs(self) -> bool:
+        return bool(self.scheme and self.scheme.asymmetric_activations)
+
+    @property
     def in_blocks(self) -> bool:
         return bool(self.scheme and self.scheme.block_rows)
 

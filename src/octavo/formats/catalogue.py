@@ -18,7 +18,7 @@ from octavo.formats.format import Format
 from octavo.formats.layout import Layout
 from octavo.models import architecture
 from octavo.recipe import Kind
-from octavo.scheme import Scheme
+from octavo.scheme import W8A8, W8A8_ASYMMETRIC, Scheme
 
 FORMATS: dict[str, Format] = {
     name: resolve_name(f"octavo.formats.{entry.record}") for name, entry in registry.FORMATS.items()
@@ -122,4 +122,6 @@ def require_fit(target: Format, schemes: Collection[Scheme], cache: bool, layout
             if others
             else "No format can, so round it again with `octavo quantize --scheme`"
         )
+        if W8A8_ASYMMETRIC in schemes and target.holds(W8A8) and not target.holds(W8A8_ASYMMETRIC):
+            remedy += ", or leave out the activations' zero point with `octavo quantize --no-asymmetric`"
         raise OctavoError(f"{target.name} cannot hold this model: {reason}. {remedy}.")

@@ -190,6 +190,13 @@ def _vllm_fault(layout: Layout) -> str | None:
     return gpt_oss.vllm_fault(layout) if _is_gpt_oss(layout.model.source) else naming.unread_experts(layout)
 
 
+def _notes(layout: Layout) -> list[str]:
+    notes = block_shapes.notes(layout)
+    if any(layer.scheme.asymmetric_activations for layer in layout.layers.values()):
+        notes.append("vLLM runs the asymmetric activations. SGLang silently rounds them symmetrically instead.")
+    return notes
+
+
 def unread_table(model: Model, table: Table) -> str | None:
     known = HEAD_IN_VLLM if table == "head" else EMBEDDING_IN_VLLM
     if model.skeleton.config.get_text_config().model_type in known:
@@ -312,7 +319,7 @@ FORMAT = Format(
     holds_stacks=True,
     holds_draft=True,
     table_obstacle=unread_table,
-    notes=block_shapes.notes,
+    notes=_notes,
     loaders_cast_scales=True,
     writer=safetensors_writer(_encode_items, _describe),
     loaders=("octavo", "vllm", "transformers"),

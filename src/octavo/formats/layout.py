@@ -85,7 +85,7 @@ def block_layers(
                     shape=shape,
                     dtype=scale_dtype or model.store[key].dtype,
                     transposed=isinstance(module, Conv1D),
-                    scheme=replace(scheme, static=False) if is_routed(name) else scheme,
+                    scheme=scheme.for_experts if is_routed(name) else scheme,
                 )
     return layers
 

@@ -10,7 +10,7 @@ from octavo.families.layer_names import PREFIXES, draft_head, fused_group, fused
 from octavo.formats.layout import Layout
 from octavo.models import architecture, weight_names
 from octavo.models.model import Model, unused
-from octavo.scheme import Scheme
+from octavo.scheme import W8A8, W8A8_ASYMMETRIC, Scheme
 
 
 def float_layers(layout: Layout) -> list[str]:
@@ -75,6 +75,9 @@ def float_experts(layout: Layout) -> list[str]:
 def targets(layout: Layout) -> dict[Scheme, list[str]]:
     """Each scheme's `targets` in compressed-tensors. The most common scheme has "Linear", which matches the rest."""
     default = layout.usual_scheme
+    if default == W8A8 and any(layer.scheme == W8A8_ASYMMETRIC for layer in layout.layers.values()):
+        # Symmetric experts outnumber the other layers, which would lose their zero point if an engine renamed them.
+        default = W8A8_ASYMMETRIC
     by_scheme = {default: ["Linear"]}
     for layer in layout.layers.values():
         if layer is layout.embedding:

@@ -4,13 +4,19 @@ import torch
 from torch import Tensor
 
 from octavo.scheme import Scheme
-from octavo.weight import QuantizedWeight, power_of_two_above, quant_max, to_codes
+from octavo.weight import QuantizedWeight, asymmetric_grid, power_of_two_above, quant_max, to_codes
 
 
 def quantize_activations(x: Tensor, scheme: Scheme, scales: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """The codes (as floats) and their scales, as in compressed-tensors. Without `scales`, they are dynamic."""
+    """The codes (as floats) and their scales, as in compressed-tensors. Without `scales`, they are dynamic.
+
+    A dynamic zero point is already subtracted from the codes, which then lie between -255 and 255.
+    """
     if scheme.weight_only:
         return x, torch.ones_like(x[..., :1])
+    if scales is None and scheme.asymmetric_activations:
+        scales, zeros = asymmetric_grid(x)
+        return to_codes(x / scales + zeros, scheme).float() - zeros, scales
     if scales is None:
         absmax = x.abs().amax(-1, keepdim=True)
         if size := scheme.input_group_size:

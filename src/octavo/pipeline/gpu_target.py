@@ -18,7 +18,7 @@ from octavo.formats.catalogue import FORMATS
 from octavo.formats.layout import Layout
 from octavo.models.model import Model, linear_shape
 from octavo.recipe import Recipe, scheme_of
-from octavo.scheme import FP8_BLOCK, W8A16, Scheme
+from octavo.scheme import FP8_BLOCK, W8A8, W8A8_ASYMMETRIC, W8A16, Scheme
 
 
 def target_of(recipe: Recipe) -> Target:
@@ -32,7 +32,7 @@ def choose(recipe: Recipe, source: Source) -> tuple[Recipe, list[str]]:
         return recipe, []
     model, hardware = model_info.from_config(source, ORIGINAL), target_of(recipe).hardware
     recommended = {
-        "scheme": _advised_scheme(recipe, model),
+        "scheme": W8A8.name if recipe.asymmetric else _advised_scheme(recipe, model),
         "format": advice.format(hardware),
         "dtype": advice.dtype(hardware, model.shape),
     }
@@ -44,6 +44,16 @@ def _advised_scheme(recipe: Recipe, model: ModelInfo) -> str:
     # Blocks have no static scales, and the config does not give the widths of a vision tower's layers.
     blocks = FORMATS[recipe.format].holds(FP8_BLOCK) and not recipe.static and "vision" not in recipe.include
     return advice.scheme(target_of(recipe), replace(model, dtype=recipe.dtype or model.dtype), blocks)
+
+
+def runs_asymmetric(recipe: Recipe, source: Source) -> bool:
+    """Whether --asymmetric can be added to the recipe, and its target is known to run the result at full speed."""
+    recipe = choose(recipe, source)[0]
+    if not recipe.gpu or scheme_of(recipe).base != W8A8 or recipe.static:
+        return False
+    original = model_info.from_config(source, ORIGINAL)
+    planned = model_info.planned(original, "CHECKPOINT", W8A8_ASYMMETRIC, recipe.format, recipe.dtype)
+    return FORMATS[recipe.format].holds(W8A8_ASYMMETRIC) and advice.runs_at_full_speed(target_of(recipe), planned)
 
 
 def keeping_format(recipe: Recipe, source: Source, scheme: Scheme) -> str | None:

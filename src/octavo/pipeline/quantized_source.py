@@ -34,7 +34,9 @@ def inherit(recipe: Recipe, source: Source) -> Recipe:
     if scheme.name not in SCHEMES:
         raise _needs_scheme(source, scheme)
     format, cache = catalogue.declared_format(source), recipe.kv_cache != "none"
-    inherited: dict[str, object] = {"scheme": scheme.name, "static": scheme.static}
+    inherited: dict[str, object] = {"scheme": scheme.name, "static": scheme.static and not recipe.asymmetric}
+    if scheme.base == W8A8 and scheme.asymmetric_activations and not (scheme.static or recipe.static):
+        inherited["asymmetric"] = True
     if scheme.group_size != SCHEMES[scheme.name].group_size:
         inherited["group_size"] = scheme.group_size
     if gpu_format:
@@ -42,7 +44,7 @@ def inherit(recipe: Recipe, source: Source) -> Recipe:
     elif format and format.holds(scheme) and (format.holds_kv_scales or not cache):
         inherited["format"] = format.name
     result = Recipe(**inherited | recipe.model_dump(include=asked))
-    adds_something = cache or recipe.include or recipe.gpu or result.static != scheme.static
+    adds_something = cache or recipe.include or recipe.gpu or kept_scheme(scheme, result) != scheme
     if keeps_codes(result, scheme) and not adds_something:
         raise _needs_scheme(source, scheme)
     return result
@@ -88,11 +90,12 @@ def for_kept_codes(recipe: Recipe) -> tuple[Recipe, list[Skipped]]:
 
 
 def kept_scheme(stored: Scheme, recipe: Recipe) -> Scheme:
-    """The stored scheme with the recipe's activations."""
+    """The stored scheme with the recipe's activations. If they are otherwise the same, any zero point stays unasked."""
     wanted = scheme_of(recipe)
-    if (stored.activations, stored.static) == (wanted.activations, wanted.static):
+    if (stored.activations, stored.static) == (wanted.activations, wanted.static) and recipe.asymmetric is None:
         return stored
-    return replace(stored, activations=wanted.activations, static=wanted.static, asymmetric_activations=False)
+    asymmetric = wanted.asymmetric_activations
+    return replace(stored, activations=wanted.activations, static=wanted.static, asymmetric_activations=asymmetric)
 
 
 def kept_layers(model: Model, recipe: Recipe) -> dict[str, Layer]:
@@ -101,6 +104,8 @@ def kept_layers(model: Model, recipe: Recipe) -> dict[str, Layer]:
     for layer in stored_layout(model).layers.values():
         if usual and layer.scheme.base == usual.base:
             scheme = kept_scheme(layer.scheme, recipe)
+            if is_routed(layer.module) and not layer.scheme.asymmetric_activations:
+                scheme = replace(scheme, asymmetric_activations=False)
             # vLLM has no static kernel for int8 experts, so no expert gets a static scale that it did not have.
             if not (is_routed(layer.module) and scheme.static and not layer.scheme.static):
                 layer = replace(layer, scheme=scheme)

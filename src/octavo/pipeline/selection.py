@@ -43,6 +43,8 @@ def choose(model: Model, structure: Structure, recipe: Recipe, keeps_codes: bool
 
     if scheme.static and any(is_routed(layer.module) and not layer.scheme.static for layer in layers):
         notes.append("The routed experts keep a scale for each token, because vLLM has no static kernel for them.")
+    if scheme.asymmetric_activations and any(is_routed(one.module) and one.scheme == scheme.base for one in layers):
+        notes.append("The routed experts stay symmetric, because vLLM's kernels for them have no zero point.")
     if scheme.static and (unobserved := _unobserved(model, structure, layers)):
         notes.append(
             f"These keep a scale for each token, because calibration does not reach them: {abbreviate(unobserved)}."

@@ -98,7 +98,8 @@ def _kept_weight(job: Job, layer: Layer, saved: Store) -> QuantizedWeight:
     stored = job.model.store[layer.key]
     assert isinstance(stored, Quantized)
     weight = replace(stored.weight().regrouped(layer.scheme.group_size), scheme=layer.scheme)
-    if layer.scheme.static != stored.scheme.static:
+    now, before = layer.scheme, stored.scheme
+    if now.static != before.static or now.asymmetric_activations != before.asymmetric_activations:
         weight = replace(weight, input_scale=block_cache.read_input_scale(saved, layer), input_zero=None)
     # If the scales are cast here instead of by the loader, a conversion's record includes that rounding.
     if job.recipe.dtype and job.format.loaders_cast_scales and not layer.scheme.microscaled:

@@ -16,7 +16,7 @@ from octavo.kernels.cuda import gpu_linear
 from octavo.models import cache_hooks
 from octavo.scheme import FP8, Scheme
 from octavo.util.devices import CPU
-from octavo.weight import QuantizedWeight, code_dtype, power_of_two_above, quant_max, to_codes
+from octavo.weight import QuantizedWeight, asymmetric_grid, code_dtype, power_of_two_above, quant_max, to_codes
 
 
 def untraced(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -116,9 +116,7 @@ class DequantizedLinear(_SchemeLinear):
         if self.input_scale is not None:
             scale = self.input_scale.float()
         elif scheme.asymmetric_activations:
-            low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
-            scale = ((high - low) / 255).clamp_min(1e-30)
-            zero = (-128 - low / scale).round()
+            scale, zero = asymmetric_grid(x)
         else:
             scale = (x.abs().amax(-1, keepdim=True) / quant_max(scheme)).clamp_min(1e-30)
             scale = power_of_two_above(scale) if scheme.microscaled else scale

@@ -42,9 +42,11 @@ class CompressedTensors(CompressedTensorsConfig):
             return linear.OctavoFP8(stock.weight_quant, stock.is_static_input_scheme)
         # vLLM's oneDNN kernel uses AMX and Arm's matrix instructions, which ours do not.
         ours_is_faster = dispatch.cpu_kernel().startswith("avx") and not torch.cpu._is_amx_tile_supported()
-        if type(stock) is schemes.CompressedTensorsW8A8Int8 and stock.input_symmetric and ours_is_faster:
-            return linear.OctavoW8A8(stock.strategy, stock.is_static_input_scheme, True)
-        return stock
+        if type(stock) is not schemes.CompressedTensorsW8A8Int8 or not ours_is_faster:
+            return stock
+        if stock.is_static_input_scheme and not stock.input_symmetric:  # Our zero points are always dynamic.
+            return stock
+        return linear.OctavoW8A8(stock.strategy, stock.is_static_input_scheme, stock.input_symmetric)
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         if moe.is_supported(layer, biases=True) and (method := self._experts(layer, prefix)):
@@ -66,12 +68,14 @@ class CompressedTensors(CompressedTensorsConfig):
         if inputs is None and weights.type == "int" and gate["format"] == "pack-quantized":
             size = weights.group_size or -1
             return moe.OctavoW8A16Experts(layer.moe_config, strategy=weights.strategy, group_size=size)
-        if not (inputs and inputs.symmetric):
+        if not inputs:
             return None
         strategies = weights.strategy, inputs.strategy
         if weights.type == "int" and strategies == ("channel", "token"):
             return moe.OctavoW8A8Experts(layer.moe_config, weight_quant=weights, input_quant=inputs)
-        if weights.type == "int" or layer.moe_config.has_bias or moe.runs_on_amx(layer, weights.block_structure):
+        if weights.type == "int" or not inputs.symmetric:
+            return None
+        if layer.moe_config.has_bias or moe.runs_on_amx(layer, weights.block_structure):
             return None
         if self._is_mxfp8(weights):
             return moe.OctavoMXFP8Experts(layer.moe_config)

@@ -53,9 +53,12 @@ class OctavoGPTQMethod(AutoGPTQLinearMethod):
 class _QuantizesActivations:
     """For W8A8 and FP8, vLLM prefers its own kernels to registered ones, so this is also mixed into its methods."""
 
+    input_symmetric = True  # vLLM's int8 scheme sets its own.
+
     def process_weights_after_loading(self, layer: Any) -> None:
         scales = layer.weight_scale_inv if hasattr(layer, "weight_scale_inv") else layer.weight_scale
-        weight = operators.w8a8_weight(layer, layer.weight.data, scales.data, getattr(layer, "input_scale", None))
+        input_scales = getattr(layer, "input_scale", None)
+        weight = operators.w8a8_weight(layer, layer.weight.data, scales.data, input_scales, self.input_symmetric)
         if getattr(layer, "_cpu_skip_gemm_dispatch", False):
             # Latent attention reads the weight of kv_b_proj itself, and keeps it in 16 bits.
             layer.weight = nn.Parameter(weight.dequantize().to(layer.params_dtype), requires_grad=False)

@@ -111,6 +111,9 @@ class _Experts:
 class OctavoW8A8Experts(_Experts, compressed_tensors_moe_w8a8_int8.CompressedTensorsW8A8Int8MoEMethod):
     static_input_scales = False
 
+    def weight(self, layer: Any, codes: Tensor, scales: Tensor, input_scales: Tensor | None) -> QuantizedWeight:
+        return operators.w8a8_weight(layer, codes, scales, input_scales, self.input_quant.symmetric)
+
 
 class OctavoFP8Experts(_Experts, compressed_tensors_moe_w8a8_fp8.CompressedTensorsW8A8Fp8MoEMethod):
     def __init__(self, moe: Any, weight_quant: Any, input_quant: Any) -> None:

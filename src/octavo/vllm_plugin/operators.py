@@ -30,7 +30,9 @@ def announce(part: str) -> None:
     log.info("%s runs on Octavo's %s kernel. %s=0 turns that off.", part, kernel(), PLUGIN_SWITCH)
 
 
-def w8a8_weight(layer: Any, codes: Tensor, scales: Tensor, input_scales: Tensor | None) -> QuantizedWeight:
+def w8a8_weight(
+    layer: Any, codes: Tensor, scales: Tensor, input_scales: Tensor | None, input_symmetric: bool = True
+) -> QuantizedWeight:
     """From vLLM's parameters for a layer or an expert whose activations have the same type as its weights."""
     if scales.dtype == torch.uint8:
         return QuantizedWeight(codes, from_exponents(scales), MXFP8)
@@ -42,7 +44,8 @@ def w8a8_weight(layer: Any, codes: Tensor, scales: Tensor, input_scales: Tensor 
         scales = scales.repeat_interleave(torch.tensor(widths))
     # vLLM's own kernels also take the largest of the fused layers' or the experts' input scales.
     input_scale = None if input_scales is None else input_scales.data.max()
-    return QuantizedWeight(codes, scales.reshape(-1, 1), W8A8 if codes.dtype == torch.int8 else FP8, input_scale)
+    scheme = replace(W8A8 if codes.dtype == torch.int8 else FP8, asymmetric_activations=not input_symmetric)
+    return QuantizedWeight(codes, scales.reshape(-1, 1), scheme, input_scale)
 
 
 def pack(weight: QuantizedWeight) -> matmul.Linear:

@@ -40,6 +40,7 @@ _EXPERTS = f"{_Q}/compressed_tensors/compressed_tensors_moe"
 _REPORT_310P = "adeepv/Qwen3.6-27B-W8A16-Ascend310P"
 _AGAIN = "octavo quantize {original} -o {new} --gpu {gpu}"
 _FROM_SOURCE = "octavo quantize {source} -o {new} --gpu {gpu}"
+_SYMMETRIC = "octavo quantize {checkpoint} -o {new} --gpu {gpu} --scheme w8a8 --no-asymmetric"
 _TO = "octavo convert {checkpoint} -o {new} --format "
 _TO_CT = _TO + "compressed-tensors"
 
@@ -135,6 +136,10 @@ FAULTS = (
           when=lambda c: c.static, source=_EXPERTS,
           message="vLLM runs int8 experts only with per-token scales.",
           remedy="Quantize the original again.", command=_AGAIN),
+    Fault(id="asymmetric-experts", level="warning", platforms=CUDA + CPU, formats=CT, schemes=(W8A8,), routed=True,
+          when=lambda c: c.asymmetric_inputs and not (c.static or uses_plugin(c)), source=_EXPERTS,
+          message="vLLM ignores the zero point of the experts' activations, and rounds them symmetrically.",
+          remedy="Expect the accuracy of symmetric w8a8 in the experts."),
 
     *FP8_FAULTS,
 
@@ -182,6 +187,11 @@ FAULTS = (
           source="csrc, scaled_mm_c3x_sm100.cu and _sm120.cu",
           message="vLLM picks CUTLASS for int8 activations, which has no such kernel on Blackwell, and fails in the "
                   "first forward pass.", remedy="Use FP8 on this card.", command=_FROM_SOURCE + " --scheme fp8"),
+    Fault(id="asymmetric-widths", platforms=CUDA, formats=CT, schemes=(W8A8,), routed=False,
+          when=lambda c: c.asymmetric_inputs and 75 <= c.sm < 100 and (c.k % 16 or c.n % 16),
+          source="_custom_ops.py, cutlass_scaled_mm_azp",
+          message="vLLM's kernel for asymmetric activations needs widths that 16 divides, and {case.layer.name} is "
+                  "{case.n} by {case.k} on each device.", remedy="Use --no-asymmetric.", command=_SYMMETRIC),
     Fault(id="too-old-card", platforms=CUDA, formats=WITH_FP8, schemes=(W8A8, W8A16, FP8, FP8A16),
           when=lambda c: c.sm < 75, source=f"{_Q}, get_min_capability",
           message="vLLM's 8-bit kernels need compute capability 7.5.",
@@ -272,6 +282,11 @@ FAULTS = (
     Fault(id="ascend-fp8", platforms=NPUS, schemes=(FP8, FP8A16), embedding=None,
           source="vllm_ascend/quantization", message="This chip has no FP8, so vllm-ascend cannot run the model.",
           remedy="Take it to int8.", command=_FROM_SOURCE + " --scheme w8a8"),
+    Fault(id="ascend-asymmetric", platforms=NPUS, schemes=(W8A8,),
+          when=lambda c: c.asymmetric_inputs and not (c.static and c.model.format in ASCEND),
+          source="vllm_ascend/quantization/compressed_tensors_config.py",
+          message="vllm-ascend takes asymmetric activations only if they are static, and in its own format.",
+          remedy="Use --no-asymmetric.", command=_SYMMETRIC),
     Fault(id="ascend-experts", platforms=NPUS, formats=ASCEND, schemes=(W8A8, W8A16), routed=True,
           when=lambda c: c.base == W8A16 or c.static, source="vllm_ascend/quantization/methods",
           message="vllm-ascend runs 8-bit experts only in dynamic w8a8.", remedy="Use that.", command=_AGAIN),

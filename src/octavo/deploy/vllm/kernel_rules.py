@@ -21,7 +21,7 @@ from octavo.deploy.rules import (
 )
 from octavo.deploy.target import Target
 from octavo.deploy.vllm.block_splits import is_refined
-from octavo.scheme import FP8, FP8A16, W8A8, W8A16
+from octavo.scheme import FP8, FP8A16, W8A8, W8A8_ASYMMETRIC, W8A16
 
 # The formats that these rules were written for. In any other, even a float layer gets the verdict "unknown".
 KNOWN_FORMATS = FLOAT, *BUILT_IN, *TORCHAO, *ASCEND, *OTHER_ENGINES
@@ -81,7 +81,9 @@ def exllama(case: Case) -> bool:
 def uses_plugin(case: Case) -> bool:
     """Whether Octavo's plugin takes the layer. It leaves dense W8A8 to oneDNN where that has AMX, or is not on x86."""
     features, model, scheme = case.target.hardware.features, case.model, case.scheme
-    if not (case.target.plugin and scheme) or case.asymmetric or scheme.asymmetric_activations or scheme.act_order:
+    if not (case.target.plugin and scheme) or case.asymmetric or scheme.act_order:
+        return False
+    if case.asymmetric_inputs and scheme != W8A8_ASYMMETRIC:
         return False
     if case.base == FP8:
         return _plugin_takes_fp8(case)

@@ -98,10 +98,10 @@ def block(
 
 
 def _arrays(part: Packed) -> tuple[Any, ...]:
-    bias = None if part.bias is None else to_dlpack(part.bias)
+    bias, sums = (None if tensor is None else to_dlpack(tensor) for tensor in (part.bias, part.column_sums))
     codes, scales = to_dlpack(part.codes), to_dlpack(part.scales)
-    input_groups = part.scheme.input_group_size or 0, part.scheme.microscaled
-    return part.kernel, product_name(part.scheme), codes, scales, bias, part.input_scale, *part.shape, *input_groups
+    inputs = part.scheme.input_group_size or 0, part.scheme.microscaled, sums
+    return part.kernel, product_name(part.scheme), codes, scales, bias, part.input_scale, *part.shape, *inputs
 
 
 def _run(native: _native.Linear | _native.Mlps, x: Tensor, width: int) -> Tensor:

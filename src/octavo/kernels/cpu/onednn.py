@@ -14,6 +14,7 @@ from torch import Tensor
 
 from octavo.kernels import reference
 from octavo.kernels.cpu.packing import Packed, unpack
+from octavo.weight import QuantizedWeight, asymmetric_grid, to_codes
 
 # Setting OCTAVO_KERNEL turns oneDNN off, so that only the named kernel runs.
 HAS_AMX = torch.cpu._is_amx_tile_supported() and not os.environ.get("OCTAVO_KERNEL", "").strip()
@@ -37,14 +38,24 @@ def linear(parts: Sequence[Packed], x: Tensor) -> Tensor:
     rows, outputs, quantized_inputs = x.detach().reshape(-1, x.shape[-1]).float(), [], {}
     for part in parts:
         weight = unpack(part)
-        if part.input_scale not in quantized_inputs:
-            codes, scales = reference.quantize_activations(rows, part.scheme, weight.input_scale)
-            # Integers cannot carry NaN to the output, so the scale does.
-            quantized_inputs[part.input_scale] = codes.to(torch.int8), scales + 0 * rows.abs().amax(1, keepdim=True)
-        codes, scales = quantized_inputs[part.input_scale]
-        output = (scales * weight.scales.T).mul_(torch._int_mm(codes, weight.codes.T))
+        if (rounding := (part.input_scale, part.scheme.asymmetric_activations)) not in quantized_inputs:
+            quantized_inputs[rounding] = _quantize_rows(rows, weight)
+        codes, scales, zeros = quantized_inputs[rounding]
+        sums = torch._int_mm(codes, weight.codes.T)
+        if zeros is not None and part.column_sums is not None:
+            sums.addcmul_(zeros, part.column_sums[: part.shape[0]], value=-1)
+        output = (scales * weight.scales.T).mul_(sums)
         outputs.append(output if part.bias is None else output.add_(part.bias))
     return (torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]).view(*x.shape[:-1], -1).to(x.dtype)
+
+
+def _quantize_rows(rows: Tensor, weight: QuantizedWeight) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The codes, their scales and any zero points. Integers cannot carry NaN to the output, so the scales do."""
+    if weight.scheme.asymmetric_activations:
+        scales, zeros = asymmetric_grid(rows)
+        return to_codes((rows / scales).add_(zeros), weight.scheme), scales, zeros.int()
+    codes, scales = reference.quantize_activations(rows, weight.scheme, weight.input_scale)
+    return codes.to(torch.int8), scales + 0 * rows.abs().amax(1, keepdim=True), None
 
 
 def run_faster(parts: Sequence[Packed], x: Tensor, native: Callable[[], Tensor]) -> Tensor:

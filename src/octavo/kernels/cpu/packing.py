@@ -22,6 +22,7 @@ class Packed:
     scheme: Scheme
     kernel: str
     input_scale: float  # 0 means dynamic, with a scale for each token
+    column_sums: Tensor | None = None  # int32 [panel * column]: each channel's codes, for asymmetric activations
 
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
@@ -49,7 +50,13 @@ def pack(weight: QuantizedWeight, kernel: str | None = None, bias: Tensor | None
     scales = pad(even_scales.float(), (0, 0, 0, -n % panel)).reshape(-1, panel, groups).transpose(1, 2)
     input_scale = 0.0 if weight.input_scale is None else float(weight.input_scale)
     bias = None if bias is None else bias.detach().float().contiguous()
-    return Packed(codes, scales.contiguous(), bias, (n, k), weight.scheme, kernel, input_scale)
+    sums = pad(_channel_sums(weight.codes), (0, -n % panel)) if weight.scheme.asymmetric_activations else None
+    return Packed(codes, scales.contiguous(), bias, (n, k), weight.scheme, kernel, input_scale, sums)
+
+
+def _channel_sums(codes: Tensor) -> Tensor:
+    """torch widens all that it sums at once, so it gets a few rows at a time."""
+    return torch.cat([rows.sum(1, dtype=torch.int32) for rows in codes.split(256)])
 
 
 def take_rows(packed: Packed, rows: Tensor) -> Tensor:
