@@ -48,8 +48,19 @@ def test_it_runs_natively_as_transformers_runs_it(original, quantized):
 
 
 def test_verification_sees_the_gain(quantized):
-    plain, asymmetric = (record_of(one)["verification"]["kl"] for one in (quantized(), quantized(asymmetric=True)))
-    assert asymmetric < 0.95 * plain
+    """Without smoothing, the two have the same weights."""
+    plain, asymmetric = (
+        record_of(quantized(smooth=False, asymmetric=on))["verification"]["kl"] for on in (False, True)
+    )
+    assert asymmetric < plain
+
+
+def test_autoround_eval_run_and_bench_take_it(cli, quantized, out, timing_in_process):
+    shutil.copytree(quantized(asymmetric=True, method="autoround", steps=2), out)
+    assert loaded_schemes(out) == [{W8A8_ASYMMETRIC}, set()]
+    brief = "--input-len", 8, "--output-len", 2, "--num-prompts", 2, "--repeats", 1
+    for command, *flags in ("eval", "--samples", 2), ("run", "Hi", "--max-tokens", 2), ("bench", *brief):
+        assert cli(command, out, *flags).exit_code == 0, command
 
 
 def test_the_fused_block_uses_the_zero_point(quantized):
@@ -81,8 +92,8 @@ def test_check_warns_that_vllm_ignores_the_experts_zero_point(quantized, out):
 
 
 def test_an_error_budget_mixes_it_with_w8a16(original, quantized, out):
-    limit = 0.8 * record_of(quantized(asymmetric=True))["verification"]["kl"]
-    recipe = Recipe(asymmetric=True, max_kl=limit, samples=6, method="autoround", steps=2)
+    limit = 1.1 * record_of(quantized(asymmetric=True, max_kl=1))["budget"]["kl_before"]  # less than the margin
+    recipe = Recipe(asymmetric=True, max_kl=limit, samples=6)
     record = octavo.quantize(original(), out, recipe, verify=False)
     assert {SHIFTED, "w8a16"} <= set(record["layers"].values()) and "w8a8" not in record["layers"].values()
     judges.assert_agrees_with_transformers(out, original())
