@@ -4,6 +4,7 @@ import json
 import shutil
 
 import configs
+import foreign
 import judges
 import pytest
 import tiny
@@ -82,11 +83,7 @@ def test_routed_experts_stay_symmetric(quantized):
 
 
 def test_check_warns_that_vllm_ignores_the_experts_zero_point(quantized, out):
-    shutil.copytree(quantized("qwen2_moe", asymmetric=True), out, ignore=shutil.ignore_patterns("octavo.json"))
-    settings = tiny.config(out)["quantization_config"]
-    for group in settings["config_groups"].values():
-        group["input_activations"]["symmetric"] = False
-    tiny.edit_config(out, quantization_config=settings)
+    foreign.with_input_symmetry(quantized("qwen2_moe", asymmetric=True), out, False)
     assert loaded_schemes(out) == [{W8A8_ASYMMETRIC}] * 2
     assert levels(out, gpu="A100")["asymmetric-experts"] == "warning"
 
@@ -137,6 +134,7 @@ def test_a_target_makes_the_scheme_w8a8_but_never_turns_it_on(original):
         (configs.QWEN3_8B, {"gpu": "B200", "scheme": "w8a8"}, False),
         (configs.QWEN3_8B, {"gpu": "910B", "format": "compressed-tensors"}, False),
         (configs.QWEN3_8B, {"gpu": "A100", "static": True}, False),
+        (configs.QWEN3_8B, {"gpu": "A100", "include": "vision"}, False),
         (configs.QWEN3_8B, {"gpu": "A100", "format": "torchao"}, False),
         (configs.QWEN3_8B, {"gpu": "A100", "vllm": "9.0"}, False),
         (configs.QWEN3_8B | {"intermediate_size": 12304}, {"gpu": "A100", "tp": 2}, False),
@@ -190,6 +188,16 @@ def test_a_quantized_source_keeps_its_codes(quantized, out, made_with, choices, 
     record = octavo.quantize(quantized(**made_with), out, Recipe(samples=2, **choices), verify=False)
     assert record["kept_codes"] and set(record["layers"].values()) == {expected, "float"}
     assert set(map(str, loaded_schemes(out)[0])) == {expected}
+
+
+def test_static_scales_are_calibrated_again_when_they_lose_their_zero_point(quantized, tmp_path, out):
+    theirs = foreign.with_input_symmetry(quantized(static=True), tmp_path / "theirs", False)
+    scales = {name: value for name, value in tiny.tensors(theirs).items() if name.endswith("input_scale")}
+    added = {name.replace("_scale", "_zero_point"): torch.tensor([9], dtype=torch.int8) for name in scales}
+    added |= {name: value / 4 for name, value in scales.items()}
+    tiny.edit_tensors(theirs, lambda stored: stored.update(added))
+    assert octavo.quantize(theirs, out, Recipe(asymmetric=False, samples=6), verify=False)["kept_codes"]
+    torch.testing.assert_close(tiny.tensors(out), tiny.tensors(quantized(static=True)), atol=0, rtol=0.2)
 
 
 def test_a_sources_experts_gain_no_zero_point(quantized, tmp_path, out):

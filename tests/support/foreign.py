@@ -132,3 +132,13 @@ def lone_gguf(source, own, path):
     octavo.quantize(source, own, octavo.Recipe(format="gguf"), verify=False)
     path.write_bytes((own / "model.gguf").read_bytes().replace(b"octavo.source_tensors", b"others.source_tensors"))
     return path
+
+
+def with_input_symmetry(checkpoint, out, symmetric):
+    """A copy of a compressed-tensors checkpoint, whose config says this of every layer's activations."""
+    shutil.copytree(checkpoint, out, ignore=shutil.ignore_patterns("octavo.json"))
+    settings = tiny.config(out)["quantization_config"]
+    for group in settings["config_groups"].values():
+        group["input_activations"]["symmetric"] = symmetric
+    tiny.edit_config(out, quantization_config=settings)
+    return out

@@ -1,12 +1,11 @@
 """Real vLLM on asymmetric activations, with its own kernel and with the plugin's."""
 
-import shutil
-
 import expert_layouts
 import modern
 import pytest
 import tiny
 from engine import EXACT, WIDE, answers, ask, assert_vllm_agrees, attempt, distance, runnable
+from foreign import with_input_symmetry
 from transformers import AutoTokenizer
 
 import octavo
@@ -16,16 +15,6 @@ pytestmark = [pytest.mark.engines, pytest.mark.full]
 RECIPE = Recipe(asymmetric=True, samples=4)
 
 
-def declared(checkpoint, out, symmetric):
-    """A copy whose config says this of every layer's activations."""
-    shutil.copytree(checkpoint, out, ignore=shutil.ignore_patterns("octavo.json"))
-    settings = tiny.config(out)["quantization_config"]
-    for group in settings["config_groups"].values():
-        group["input_activations"]["symmetric"] = symmetric
-    tiny.edit_config(out, quantization_config=settings)
-    return out
-
-
 @pytest.mark.parametrize("plugin", [True, False] if EXACT else [True])
 def test_vllm_uses_the_zero_point(tmp_path, out, plugin):
     """In float32 and with one block, no other rounding hides which of the two ways vLLM took."""
@@ -33,7 +22,8 @@ def test_vllm_uses_the_zero_point(tmp_path, out, plugin):
     octavo.quantize(source, out, RECIPE, verify=False)
     prompt = tiny.token_ids()[0].tolist()
     (answer,) = answers(attempt([out], prompt, tmp_path, plugin=plugin, dtype="float32"))
-    assert distance(answer, out, prompt) < 0.2 * distance(answer, declared(out, tmp_path / "plain", True), prompt)
+    symmetric = with_input_symmetry(out, tmp_path / "symmetric", True)
+    assert distance(answer, out, prompt) < 0.2 * distance(answer, symmetric, prompt)
 
 
 def test_smollm_answers(tmp_path, out):
@@ -59,5 +49,5 @@ def test_symmetric_experts_beside_asymmetric_layers(tmp_path):
 
 def test_the_plugin_runs_another_tools_asymmetric_experts(tmp_path, out):
     octavo.quantize(runnable(tmp_path, "qwen2_moe"), out, RECIPE, verify=False)
-    assert_vllm_agrees([declared(out, tmp_path / "all", False)], tmp_path, plugin=True)
+    assert_vllm_agrees([with_input_symmetry(out, tmp_path / "all", False)], tmp_path, plugin=True)
     assert "w8a8 runs on Octavo's" not in (tmp_path / "vllm-0/0.log").read_text()

@@ -145,7 +145,7 @@ def sglang_risk(model: ModelInfo, for_vllm: bool) -> list[Finding]:
             "note" if for_vllm else "warning",
             "The activations are asymmetric. SGLang silently rounds them symmetrically, which is less accurate.",
             "Serve it with vLLM, or make a symmetric copy and measure that.",
-            f"octavo quantize {shlex.quote(model.name)} -o {_new_name(model.name)} --no-asymmetric",
+            f"octavo quantize {shlex.quote(model.name)} -o {_new_name(model.name)} --scheme w8a8 --no-asymmetric",
             source="sglang/srt/layers/quantization/compressed_tensors/schemes/compressed_tensors_w8a8_int8.py",
             evidence="read",
         )

@@ -49,7 +49,8 @@ def _advised_scheme(recipe: Recipe, model: ModelInfo) -> str:
 def runs_asymmetric(recipe: Recipe, source: Source) -> bool:
     """Whether --asymmetric can be added to the recipe, and its target is known to run the result at full speed."""
     recipe = choose(recipe, source)[0]
-    if not recipe.gpu or scheme_of(recipe).base != W8A8 or recipe.static:
+    # The config does not give the widths of a vision tower's layers, which the kernel may not take.
+    if not recipe.gpu or scheme_of(recipe).base != W8A8 or recipe.static or "vision" in recipe.include:
         return False
     original = model_info.from_config(source, ORIGINAL)
     planned = model_info.planned(original, "CHECKPOINT", W8A8_ASYMMETRIC, recipe.format, recipe.dtype)
