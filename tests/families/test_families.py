@@ -10,6 +10,7 @@ from walking import opened
 
 from octavo.families.known import FAMILIES
 from octavo.methods import observers, smoothquant
+from octavo.methods.scale_fit import Noise
 from octavo.models.materialize import materialize
 from octavo.models.structure import discover
 
@@ -35,7 +36,7 @@ def test_smoothing_reaches_every_layer_and_keeps_the_float_output(original, mode
         with observers.observe(block, sites) as seen:
             tiny.logits(whole, ids)
         stats = observers.BlockStats(seen)
-        scales = smoothquant.choose_scales(block, stats)
+        scales = smoothquant.choose_scales(block, stats, Noise(1, 1))
         smoothquant.fold(block, sites, stats, scales, dict.fromkeys(before, torch.bfloat16))
 
         changed = {key for key, value in block.named_parameters() if not torch.equal(value, before[key])}

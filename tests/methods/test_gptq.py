@@ -15,6 +15,7 @@ import octavo
 from octavo import Recipe
 from octavo.kernels import dispatch
 from octavo.methods import gptq, gptq_columns, observers, rtn, smoothquant
+from octavo.methods.scale_fit import Noise
 from octavo.models.structure import discover
 from octavo.models.walker import Walker, load_block
 from octavo.pipeline import fast_matmul
@@ -61,12 +62,13 @@ def test_hessians_follow_smoothing(original, monkeypatch, kernel):
     block, (hidden, calls) = load_block(model, 0), Walker(model).calls(tiny.token_ids(120)[0].tolist())
     sites, inputs = discover(model).sites[0], []
     block.mlp.down_proj.register_forward_pre_hook(lambda _, args: inputs.append(args[0][0]))
+    sizes = observers.column_sizes(block.mlp.down_proj.weight)
     with observers.observe(block, sites, fast_matmul.add_gram) as seen:
         calls[0].with_hidden(hidden)(block)
     stats, dtypes = observers.BlockStats(seen), {name: torch.bfloat16 for name, _ in block.named_parameters()}
-    smoothquant.fold(block, sites, stats, smoothquant.choose_scales(block, stats), dtypes)
+    smoothquant.fold(block, sites, stats, smoothquant.choose_scales(block, stats, Noise(1, 1)), dtypes)
     calls[0].with_hidden(hidden)(block)
-    rows = inputs[1] / inputs[0].norm(dim=1, keepdim=True)
+    rows = inputs[1] / (inputs[0] * sizes).norm(dim=1, keepdim=True)
     rows[0] *= observers.FIRST_TOKEN_LENGTH
     assert tiny.error(seen[sites[-1]].hessian, rows.T @ rows) < 0.02 < tiny.error(inputs[1], inputs[0])
 

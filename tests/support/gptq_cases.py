@@ -17,7 +17,7 @@ def problem(n=70, k=300):
 
 
 def factor(hessian, tokens):
-    return factor_all([observers.ActivationStats(hessian[0], tokens, hessian=hessian)])[0]
+    return factor_all([observers.ActivationStats(hessian[:2], tokens, hessian=hessian)])[0]
 
 
 def textbook(weight, scales, scheme, hessian, tokens):

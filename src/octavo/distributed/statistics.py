@@ -34,7 +34,7 @@ def reduce_stats(stats: BlockStats, device: torch.device, world: World) -> None:
         site.tokens = sum(counts)
     for name, width in widths[0].items():
         cache_peaks.setdefault(name, torch.zeros(width, device=device))
-    world.all_reduce(site.fourth_powers for site in sites)
+    world.all_reduce(site.moments.view(-1) for site in sites)
     peaks = [site.peaks for site in sites if site.peaks is not None]
     world.all_reduce([*peaks, *(cache_peaks[name] for name in sorted(cache_peaks))], dist.ReduceOp.MAX)
 
@@ -43,8 +43,8 @@ def reduce_hessians(stats: BlockStats, rank_of: Mapping[str, int], world: World)
     """Each Hessian goes to the ranks that round one of its readers. The other ranks free theirs."""
     for site, inputs in stats.sites.items():
         if inputs.tokens:
-            ranks, width = {rank_of[name] for name in site.readers if name in rank_of}, len(inputs.fourth_powers)
+            ranks, width = {rank_of[name] for name in site.readers if name in rank_of}, inputs.moments.shape[1]
             with inputs.in_memory():
-                hessian = inputs.fourth_powers.new_zeros(width, width) if inputs.hessian is None else inputs.hessian
+                hessian = inputs.moments.new_zeros(width, width) if inputs.hessian is None else inputs.hessian
                 world.reduce(hessian, ranks)
                 inputs.hessian = hessian if world.rank in ranks else None

@@ -10,12 +10,13 @@ import numpy
 import torch
 from torch import Tensor, nn
 
+from octavo.methods.scale_fit import typical
 from octavo.models import cache_hooks, streaming
 from octavo.models.sites import Site
 
 # An expert that saw fewer tokens than this is rounded to nearest and not smoothed.
 MIN_TOKENS = 16
-# The norm that the first token gets in a Hessian. Every token attends to it, so an error there reaches them all.
+# The first token counts as if it were this much longer. Every token attends to it, so an error there reaches them all.
 FIRST_TOKEN_LENGTH = 4.0
 # Tokens are buffered until there are this many, or as many as channels, because a small product is bound by memory.
 GRAM_ROWS = 2048
@@ -28,7 +29,7 @@ AddGram = Callable[[Tensor, Tensor], None]
 class ActivationStats:
     """Statistics of the input that one site's readers share."""
 
-    fourth_powers: Tensor  # for each channel, summed over tokens
+    moments: Tensor  # [2, K]: each channel's squares and fourth powers, summed over tokens
     tokens: int = 0
     peaks: Tensor | None = None  # for each channel, the largest magnitude
     hessian: Tensor | None = None
@@ -52,7 +53,7 @@ class ActivationStats:
         if not self.spilled:
             return
         if len(values := torch.from_numpy(numpy.fromfile(self.spilled, numpy.float32))):
-            self.hessian = values.view(len(self.fourth_powers), -1).to(self.fourth_powers.device)
+            self.hessian = values.view(self.moments.shape[1], -1).to(self.moments.device)
         self.spilled.unlink()
         self.spilled = None
 
@@ -84,14 +85,10 @@ def observe(
     """Collect each site's statistics from unpadded samples that pass through the block. `add_gram` asks for Hessians.
 
     Each token is first scaled to unit norm. A few tokens have huge activations and would otherwise decide everything,
-    although the engine's per-token scale and the next norm both absorb their size.
+    although the engine's per-token scale and the next norm both absorb their size. In that norm, each channel counts
+    as much as its weights do, so that a large channel with small weights does not decide it.
     """
     sample_length = 0
-
-    def empty_stats(site: Site) -> ActivationStats:
-        weight = streaming.parameter(block, f"{site.readers[0]}.weight")
-        zeros = partial(weight.new_zeros, weight.shape[1])
-        return ActivationStats(zeros(), peaks=zeros() if peaks else None)
 
     def note_length(module: nn.Module, args: tuple[Tensor, ...]) -> None:
         nonlocal sample_length
@@ -105,29 +102,36 @@ def observe(
         add_gram(stats.hessian, rows)
 
     def add(
-        stats: ActivationStats, routed: bool, module: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]
+        site: Site, importance: Tensor, module: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]
     ) -> None:
-        x = (*args, *kwargs.values())[0]
+        stats, x = by_site[site], (*args, *kwargs.values())[0]
         x = x.reshape(-1, x.shape[-1])
         if not len(x):
             return
         stats.tokens += len(x)
         if peaks:
             stats.peaks = _running_peaks(stats.peaks, x)
-        x = nn.functional.normalize(x, eps=1e-30)
-        stats.fourth_powers += x.square().square_().sum(0)
+        squares = x.square()
+        # The floor is for a token of zeros.
+        inverse = (squares @ importance).clamp_min_(1e-30).reciprocal_()
+        counts = torch.ones_like(inverse)
+        if not site.expert:
+            counts[::sample_length].mul_(FIRST_TOKEN_LENGTH**2)
+        stats.moments[0] += counts @ squares.mul_(inverse[:, None])
+        stats.moments[1] += counts @ squares.square_()
         if add_gram:
-            if not routed:
-                x[::sample_length].mul_(FIRST_TOKEN_LENGTH)
-            stats.buffered.append(x)
+            stats.buffered.append(x * (inverse * counts).sqrt_()[:, None])
             if sum(map(len, stats.buffered)) >= min(GRAM_ROWS, x.shape[1]):
                 flush(stats)
 
-    by_site = {site: empty_stats(site) for site in sites if site.readers}
+    by_site: dict[Site, ActivationStats] = {}
     with ExitStack() as hooks:
         hooks.enter_context(block.register_forward_pre_hook(note_length))
-        for site, stats in by_site.items():
-            hook = partial(add, stats, site.expert is not None)
+        for site in (site for site in sites if site.readers):
+            importance = column_sizes(streaming.parameter(block, f"{site.readers[0]}.weight")).square_()
+            zeros = importance.new_zeros(3, len(importance))
+            by_site[site] = ActivationStats(zeros[:2], peaks=zeros[2] if peaks else None)
+            hook = partial(add, site, importance)
             hooks.enter_context(block.get_submodule(site.observed).register_forward_pre_hook(hook, with_kwargs=True))
         yield by_site
     for stats in by_site.values():
@@ -135,6 +139,12 @@ def observe(
             flush(stats)
         if stats.hessian is not None:
             stats.hessian.triu_().add_(stats.hessian.triu(1).T)
+
+
+def column_sizes(weight: Tensor) -> Tensor:
+    """The norm of each column, relative to the median. A column of zeros gets a small one."""
+    energy = torch.stack([rows.square().sum(0) for rows in weight.split(256)]).sum(0)
+    return (energy / typical(energy)).sqrt_().clamp_(2.0**-16, 2.0**16)
 
 
 @contextmanager

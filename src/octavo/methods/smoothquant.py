@@ -12,25 +12,28 @@ import torch
 from torch import Tensor, nn
 
 from octavo.families.layer_names import expert_of
+from octavo.methods import scale_fit
 from octavo.methods.observers import MIN_TOKENS, BlockStats
+from octavo.methods.scale_fit import Noise
 from octavo.models import streaming
 from octavo.models.sites import Site, Source
-
-# SmoothQuant's alpha. The error of rounding a token is its squared peak times the weights' energy. With the peak taken
-# as a fourth-power norm, the scale that minimises this product is activation^(2/3) / column^(1/3).
-ALPHA = 2 / 3
-# No scale is further than this from the median scale, which keeps float16 activations in range.
-MAX_SCALE = 64.0
+from octavo.scheme import Scheme
 
 
-def choose_scales(block: nn.Module, stats: BlockStats, powers_of_two: bool = False) -> dict[str, Tensor]:
+def noise_of(scheme: Scheme, error_feedback: bool) -> Noise:
+    """A weight's error is the same for every token, and proved twice as costly. GPTQ's error feedback halves it."""
+    # An error budget may move layers to W8A16, and FP8's error does not depend on the scales. Both are fitted as int8.
+    return Noise(activations=0 if scheme.weight_only else 1, weights=1 if error_feedback else 2)
+
+
+def choose_scales(block: nn.Module, stats: BlockStats, noise: Noise, powers_of_two: bool = False) -> dict[str, Tensor]:
     """By source, a scale for each of its outputs. Powers of two change a 16-bit layer without rounding it again."""
     by_source: dict[str, list[Site]] = defaultdict(list)
     for site, inputs in stats.sites.items():
         if site.source and inputs.tokens >= MIN_TOKENS:
             by_source[site.source.name].append(site)
     # All scales are computed before any is applied, because rescaled rows no longer show how much they matter.
-    scales = {name: _scales(block, name, sites, stats) for name, sites in by_source.items()}
+    scales = {name: _scales(block, name, sites, stats, noise) for name, sites in by_source.items()}
     return {name: scale.log2().round().exp2() for name, scale in scales.items()} if powers_of_two else scales
 
 
@@ -78,31 +81,22 @@ def _divide_outputs(block: nn.Module, source: Source, scale: Tensor, dtypes: Map
     return scale
 
 
-def _scales(block: nn.Module, source: str, sites: list[Site], stats: BlockStats) -> Tensor:
+def _scales(block: nn.Module, source: str, sites: list[Site], stats: BlockStats, noise: Noise) -> Tensor:
     """Outputs that no site reads, such as the queries of a fused layer, get a scale of 1."""
     weight = streaming.parameter(block, f"{source}.weight")
-    fourth_powers, energy = weight.new_zeros(2, len(weight))
+    totals = weight.new_zeros(4, len(weight))
     for site in sites:
         assert site.source
-        degree = site.source.degree
-        columns = torch.zeros_like(stats.sites[site].fourth_powers)
-        for name in site.readers:
-            for rows in streaming.parameter(block, f"{name}.weight").split(256):
-                columns += rows.square().sum(0)
+        degree, inputs = site.source.degree, stats.sites[site].moments / stats.sites[site].tokens
+        readers = (streaming.parameter(block, f"{name}.weight") for name in site.readers)
+        moments = torch.cat([inputs, scale_fit.weight_moments(readers, inputs[1])])
         # Each row holds the input channels that come from one output. A GPU would sum them by index in any order.
         outputs = _beside(site.source.channels.unique(), weight)
         members = _beside(site.source.channels.argsort(stable=True), weight).view(len(outputs), -1)
-        fourth_powers[outputs] += stats.sites[site].fourth_powers[members].sum(1)
-        energy[outputs] += columns[members].sum(1)
-    scale = _floored(fourth_powers[outputs] ** (1 / 4)) ** ALPHA / _floored(energy[outputs].sqrt()) ** (1 - ALPHA)
-    scale = (scale / scale.median()).clamp(1 / MAX_SCALE, MAX_SCALE) ** (1 / degree)
-    return torch.ones_like(energy).index_copy_(0, outputs, scale)
+        totals[:, outputs] += moments[:, members].sum(2)
+    scale = scale_fit.fit(totals[:2, outputs], totals[2:, outputs], noise) ** (1 / degree)
+    return torch.ones_like(totals[0]).index_copy_(0, outputs, scale)
 
 
 def _beside(indices: Tensor, other: Tensor) -> Tensor:
     return indices.to(other.device, non_blocking=True)
-
-
-def _floored(sizes: Tensor) -> Tensor:
-    """A channel that was inactive on the calibration text may be active on other text, so none counts as tiny."""
-    return sizes.clamp_min(sizes.median() / 16 + 1e-20)

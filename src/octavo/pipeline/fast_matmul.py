@@ -3,8 +3,9 @@
 Both only feed the Hessians, which this approximation changes far less than GPTQ's own damping does.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from octavo.kernels import dispatch
 from octavo.kernels.cpu import matmul, packing
 from octavo.methods import rtn
+from octavo.methods.observers import column_sizes
 from octavo.models import float32
 from octavo.scheme import W8A8, W8A16
 from octavo.util import devices
@@ -35,11 +37,18 @@ def _integer_layers(block: nn.Module, names: Iterable[str]) -> Iterator[None]:
     """Within the context, these layers run with their weights rounded to nearest and with 16-bit activations."""
     layers = [block.get_submodule(name) for name in names]
     for layer in layers:
-        weight = rtn.quantize(layer.get_parameter("weight"), W8A16, torch.float32)
-        layer.forward = matmul.Linear(packing.pack(weight, bias=layer.bias))  # type: ignore[arg-type]
+        # The block is not smoothed yet, so a small column that reads a large channel would be rounded away.
+        sizes = column_sizes(layer.get_parameter("weight"))
+        weight = rtn.quantize(layer.get_parameter("weight") / sizes, W8A16, torch.float32)
+        product = matmul.Linear(packing.pack(weight, bias=layer.bias))  # type: ignore[arg-type]
+        layer.forward = partial(_prescaled, product, sizes)
     yield
     for layer in layers:
         float32.accelerate(layer)
+
+
+def _prescaled(product: Callable[[Tensor], Tensor], factors: Tensor, x: Tensor) -> Tensor:
+    return product(x * factors)
 
 
 def add_gram(hessian: Tensor, rows: Tensor) -> None:

@@ -58,7 +58,8 @@ def smooth(task: BlockTask, block: nn.Module, stats: BlockStats) -> None:
         # An error budget may leave layers in float. Rounding those to 16 bits again would flip a router's near ties,
         # and so put a floor under the KL that the budget can reach.
         powers_of_two = bool(job.recipe.max_kl and stats.expert_tokens)
-        scales = smoothquant.choose_scales(block, stats, powers_of_two)
+        noise = smoothquant.noise_of(job.scheme, job.method.needs_hessians)
+        scales = smoothquant.choose_scales(block, stats, noise, powers_of_two)
         # Another rank's CPU may differ in the last bit, and so round a norm's gain differently than rank 0 stores it.
         task.team.broadcast(scales.values())
         dtypes = {name: job.model.store[key].dtype for name, key in task.transformed.items()}
