@@ -23,7 +23,7 @@ import torch
 from octavo.kernels import dispatch
 from octavo.methods import rtn
 from octavo.runtime.modules import GpuLinear
-from octavo.scheme import Scheme
+from octavo.scheme import W8A8, W8A8_ASYMMETRIC, Scheme
 from octavo.util import devices
 
 QWEN3 = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "vocab_size": 151_936, "head_dim": 128}
@@ -34,7 +34,7 @@ SHAPES = {
     "Qwen3-8B": (36, {"hidden_size": 4096, "intermediate_size": 12_288, "num_attention_heads": 32}),
 }
 SMALL = {"Miniature": (2, {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 8})}
-SCHEMES = Scheme.named("w8a8"), Scheme.named("w8a16"), Scheme.named("w8a16", 128), Scheme.named("fp8")
+SCHEMES = W8A8, W8A8_ASYMMETRIC, Scheme.named("w8a16"), Scheme.named("w8a16", 128), Scheme.named("fp8")
 # Enough copies of the weight that none stays in the cache, which is 50 MB on an H100.
 COPIES = 8
 

@@ -15,6 +15,7 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 from octavo.kernels.cuda import triton_matmul
 from octavo.methods import gptq_triton
+from octavo.scheme import FP8, W8A8, W8A8_ASYMMETRIC
 
 # What Ampere's and Ada's consumer cards give one block.
 SHARED_BYTES = 99 << 10
@@ -39,11 +40,12 @@ def compile_launch(kernel, *args, grid, warmup, **kwargs):
 JITFunction.run = compile_launch
 for fp8, dtype in (False, torch.bfloat16), (True, torch.float32):
     gptq_triton.solve(*torch.empty(2, 128, 64), torch.empty(128, 128), fp8, *torch.empty(2, 128, 64))
-    triton_matmul.quantize_rows(torch.empty(3, 4096, dtype=dtype), torch.ones(1) if fp8 else None, fp8)
+for scheme, dtype in (W8A8, torch.bfloat16), (W8A8_ASYMMETRIC, torch.float16), (FP8, torch.float32):
+    triton_matmul.quantize_rows(torch.empty(3, 4096, dtype=dtype), torch.ones(1) if scheme.is_fp8 else None, scheme)
 KINDS = (torch.int8, 1), (torch.bfloat16, 1), (torch.float16, 32), (torch.float32, 1)
 for (dtype, groups), rows in product(KINDS, (1, 100, 300)):
     x, row_scales = torch.empty(rows, 4096, dtype=dtype), torch.empty(rows, 1) if dtype is torch.int8 else None
     codes, bias = torch.empty(64, 4096, dtype=torch.int8), torch.empty(64) if rows == 1 else None
-    triton_matmul.matmul(
-        x, row_scales, codes, torch.empty(64, groups), bias, torch.bfloat16 if x.itemsize == 1 else dtype
-    )
+    zeros = code_sums = torch.empty(rows, dtype=torch.int32) if dtype is torch.int8 and rows == 100 else None
+    out_dtype = torch.bfloat16 if x.itemsize == 1 else dtype
+    triton_matmul.matmul(x, row_scales, zeros, codes, torch.empty(64, groups), code_sums, bias, out_dtype)

@@ -16,7 +16,7 @@ from kernel_cases import FP8, W8A8, W8A16, random_case, unscaled
 from octavo.kernels import reference
 from octavo.kernels.cuda import gpu_matmul
 from octavo.methods import gptq, gptq_columns, rtn
-from octavo.scheme import Scheme
+from octavo.scheme import W8A8_ASYMMETRIC, Scheme
 from octavo.util import devices
 from octavo.weight import QuantizedWeight, to_codes
 
@@ -24,8 +24,12 @@ pytest.importorskip("triton")
 # The interpreter computes in NumPy, which remarks on the infinities that some tests are about.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 few = settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
-MATMULS = [(W8A8, gpu_matmul.int_mm), (FP8, gpu_matmul.scaled_mm)]
-MATMULS += [(scheme, matmul) for scheme in (W8A8, W8A16, FP8) for matmul in (gpu_matmul.triton, gpu_matmul.float_mm)]
+MATMULS = [(W8A8, gpu_matmul.int_mm), (W8A8_ASYMMETRIC, gpu_matmul.int_mm), (FP8, gpu_matmul.scaled_mm)]
+MATMULS += [
+    (scheme, matmul)
+    for scheme in (W8A8, W8A8_ASYMMETRIC, W8A16, FP8)
+    for matmul in (gpu_matmul.triton, gpu_matmul.float_mm)
+]
 every_matmul = pytest.mark.parametrize(
     ("scheme", "matmul"), MATMULS, ids=lambda value: getattr(value, "__name__", str(value))
 )
@@ -46,7 +50,7 @@ def product(matmul, x, weight, device, bias=None):
     ):
         pytest.skip("This card has no FP8")
     weight = replace(weight, scales=weight.scales.float()).to(device)
-    return matmul(x.to(device), weight, None if bias is None else bias.to(device)).cpu()
+    return matmul(x.to(device), weight, None if bias is None else bias.to(device), gpu_matmul.sum_codes(weight)).cpu()
 
 
 def assert_matches_reference(matmul, x, weight, device):
@@ -60,13 +64,14 @@ def assert_matches_reference(matmul, x, weight, device):
 
 
 @pytest.mark.parametrize("matmul", [gpu_matmul.triton, gpu_matmul.int_mm])
+@pytest.mark.parametrize("scheme", [W8A8, W8A8_ASYMMETRIC], ids=str)
 @few
 @given(rows=st.integers(1, 40), k=st.integers(1, 4500), n=st.integers(1, 140), seed=st.integers(0, 99))
-def test_w8a8_sums_equal_int64(device, matmul, rows, k, n, seed):
+def test_w8a8_sums_equal_int64(device, scheme, matmul, rows, k, n, seed):
     torch.manual_seed(seed)
     x, codes = torch.randn(rows, k), torch.randint(-128, 128, (n, k), dtype=torch.int8)
-    rounded, scales = reference.quantize_activations(x, W8A8)
-    assert torch.equal(product(matmul, x, unscaled(codes, W8A8), device), (rounded.long() @ codes.long().T) * scales)
+    rounded, scales = reference.quantize_activations(x, scheme)
+    assert torch.equal(product(matmul, x, unscaled(codes, scheme), device), (rounded.long() @ codes.long().T) * scales)
 
 
 @pytest.mark.parametrize("matmul", [gpu_matmul.triton, gpu_matmul.int_mm])
@@ -76,6 +81,14 @@ def test_w8a8_sums_are_exact_at_the_extremes(device, matmul, k):
     codes = torch.where(signs > 0, 127, -128)
     actual = product(matmul, signs * 127.5, unscaled(codes.to(torch.int8), W8A8), device)
     assert torch.equal(actual, (codes @ codes.T).float())
+
+
+@pytest.mark.parametrize("matmul", [gpu_matmul.triton, gpu_matmul.int_mm])
+def test_asymmetric_sums_are_exact_at_the_extremes(device, matmul):
+    x = torch.tensor([[255.0], [-255.0]]).repeat(1, gpu_matmul.MAX_ASYMMETRIC_K)
+    codes = torch.where(x > 0, 127, -128)
+    actual = product(matmul, x, unscaled(codes.to(torch.int8), W8A8_ASYMMETRIC), device)
+    assert torch.equal(actual, (x.long() @ codes.T).float())
 
 
 @every_matmul
@@ -105,7 +118,7 @@ def test_any_group_size(device, rows, size, groups):
 @pytest.mark.parametrize("static", [False, True])
 def test_zeros_stay_zero_nan_is_not_hidden_and_a_static_scale_clips(device, scheme, matmul, static):
     x, weight = random_case(4, 1136, 16, scheme)
-    weight = replace(weight, input_scale=torch.tensor([0.004])) if static else weight
+    weight = replace(weight, input_scale=torch.tensor([0.004])) if static and scheme != W8A8_ASYMMETRIC else weight
     assert_matches_reference(matmul, x, weight, device)
     x[0], x[1, 1100], x[2, 3] = 0, torch.nan, torch.inf
     result = product(matmul, x, weight, device)
@@ -118,7 +131,7 @@ def test_fp8_activations_round_as_torch_does(device):
     values = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
     ties = (values[1:] + values[:-1]) / 2
     x = torch.cat([values, ties, -ties, ties * 1.001, ties * 0.999])[None]
-    codes, scales = triton_matmul.quantize_rows(x.to(device), None, True)
+    codes, scales, _ = triton_matmul.quantize_rows(x.to(device), None, FP8)
     assert torch.equal(codes.cpu(), x.to(torch.float8_e4m3fn).view(torch.int8)) and scales.item() == 1
 
 
@@ -157,7 +170,8 @@ def test_every_kernel_compiles_ahead_of_time(architecture, tmp_path):
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(architecture)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert {line.split()[0] for line in done.stdout.splitlines()} == {"quantize_row", "matmul_tile", "solve_strip"}
+    kernels = {"quantize_row", "quantize_row_asymmetric", "matmul_tile", "solve_strip"}
+    assert {line.split()[0] for line in done.stdout.splitlines()} == kernels
 
 
 @pytest.mark.full

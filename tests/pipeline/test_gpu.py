@@ -23,12 +23,14 @@ from octavo.methods import gptq_columns
 from octavo.pipeline import estimate, loop
 from octavo.pipeline.calibration import BlockSamples
 from octavo.runtime.modules import GpuLinear
-from octavo.scheme import Scheme
+from octavo.scheme import W8A8_ASYMMETRIC, Scheme
 from octavo.util import devices, selftest
 
 pytestmark = pytest.mark.gpu
 GPTQ = {"method": "gptq", "samples": 6, "seq_len": 48}
-every_scheme = pytest.mark.parametrize("scheme", [W8A8, W8A16, Scheme.named("w8a16", 32), FP8], ids=str)
+every_scheme = pytest.mark.parametrize(
+    "scheme", [W8A8, W8A8_ASYMMETRIC, W8A16, Scheme.named("w8a16", 32), FP8], ids=str
+)
 
 
 @pytest.fixture(autouse=True)
@@ -84,6 +86,7 @@ def test_every_family_is_quantized_and_runs(original, tmp_path, model_type):
     "choices",
     [
         GPTQ | {"rotate": "r1r2", "kv_cache": "fp8", "static": True},
+        {"asymmetric": True, "samples": 4},
         GPTQ | {"scheme": "fp8", "scales": "mse"},
         GPTQ | {"scheme": "fp8", "group_size": 32},
         GPTQ | {"method": "autoround", "steps": 8, "scheme": "w8a16", "group_size": 32},

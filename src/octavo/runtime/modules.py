@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from octavo.kernels import dispatch
 from octavo.kernels.cpu import float_ops, matmul, packing
-from octavo.kernels.cuda import gpu_linear
+from octavo.kernels.cuda import gpu_linear, gpu_matmul
 from octavo.models import cache_hooks
 from octavo.scheme import FP8, Scheme
 from octavo.util.devices import CPU
@@ -74,17 +74,21 @@ class GpuLinear(_SchemeLinear):
     codes: Tensor
     scales: Tensor
     input_scale: Tensor | None
+    code_sums: Tensor | None
 
     def __init__(self, weight: QuantizedWeight, bias: nn.Parameter | None) -> None:
         super().__init__(weight, bias)
         # Integer buffers move with the model, but are not cast with it.
         self.register_buffer("codes", weight.codes.contiguous().view(torch.int8))
+        self.register_buffer("code_sums", gpu_matmul.sum_codes(weight))
         for name, value in ("scales", weight.scales), ("input_scale", weight.input_scale):
             self.register_buffer(name, None if value is None else value.float().contiguous().view(torch.int32))
 
     def forward(self, x: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.detach()
-        return gpu_linear.linear(x.detach(), self.codes, self.scales, self.input_scale, bias, self.scheme)
+        return gpu_linear.linear(
+            x.detach(), self.codes, self.scales, self.input_scale, self.code_sums, bias, self.scheme
+        )
 
     @property
     def weight(self) -> Tensor:

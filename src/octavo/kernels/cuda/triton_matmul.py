@@ -10,7 +10,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from octavo.util.triton_rounding import to_code
+from octavo.scheme import Scheme
+from octavo.util.triton_rounding import round_to_grid, to_code
 
 _QUANTIZE_BLOCK = 1024
 
@@ -38,12 +39,40 @@ def quantize_row(
         tl.store(codes + row * k + offsets, to_code(tl.div_rn(values, scale), fp8), offsets < k)
 
 
+@triton.jit
+def quantize_row_asymmetric(
+    x: tensor, codes: tensor, scales: tensor, zeros: tensor, k: constexpr, block_k: constexpr
+) -> None:
+    """As `weight.asymmetric_grid` does."""
+    row = tl.program_id(0).to(tl.int64)
+    # Magnitudes are compared as integers here too.
+    lane_high, lane_low = tl.zeros((block_k,), tl.int32), tl.zeros((block_k,), tl.int32)
+    for start in range(0, k, block_k):
+        offsets = start + tl.arange(0, block_k)
+        bits = tl.load(x + row * k + offsets, offsets < k, 0.0).to(tl.float32).to(tl.int32, bitcast=True)
+        lane_high = tl.maximum(lane_high, bits)
+        lane_low = tl.maximum(lane_low, tl.where(bits < 0, bits & 0x7FFFFFFF, 0))
+    high = tl.max(lane_high, 0).to(tl.float32, bitcast=True)
+    depth = tl.max(lane_low, 0).to(tl.float32, bitcast=True)
+    scale = tl.div_rn(high + depth, 255.0)
+    scale = tl.maximum(scale.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1 << 23).to(tl.float32, bitcast=True)
+    zero = round_to_grid(tl.div_rn(depth, scale) - 128.0, False)
+    tl.store(scales + row, scale)
+    tl.store(zeros + row, zero.to(tl.int32))
+    for start in range(0, k, block_k):
+        offsets = start + tl.arange(0, block_k)
+        values = tl.load(x + row * k + offsets, offsets < k, 0.0).to(tl.float32)
+        tl.store(codes + row * k + offsets, to_code(tl.div_rn(values, scale) + zero, False), offsets < k)
+
+
 @triton.jit(do_not_specialize=["m"])
 def matmul_tile(
     x: tensor,
     row_scales: tensor,
+    zeros: tensor,
     codes: tensor,
     scales: tensor,
+    code_sums: tensor,
     bias: tensor,
     out: tensor,
     m: tensor,
@@ -73,6 +102,8 @@ def matmul_tile(
         else:
             scale = tl.load(scales + columns * (k // group) + step // steps, columns < n, 0.0)
             sums += tl.dot(a, b.to(a.dtype), input_precision="ieee") * scale[None, :]
+    if zeros is not None:
+        sums -= tl.load(zeros + rows, rows < m, 0)[:, None] * tl.load(code_sums + columns, columns < n, 0)[None, :]
     result = sums.to(tl.float32)
     if group == k:
         result *= tl.load(scales + columns, columns < n, 0.0)[None, :]
@@ -84,11 +115,15 @@ def matmul_tile(
     tl.store(out + rows[:, None] * n + columns[None, :], result.to(out.dtype.element_ty), in_bounds)
 
 
-def quantize_rows(x: Tensor, static_scale: Tensor | None, fp8: bool) -> tuple[Tensor, Tensor]:
-    """The codes, viewed as int8, and a scale for each row."""
+def quantize_rows(x: Tensor, static_scale: Tensor | None, scheme: Scheme) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The codes, viewed as int8, and each row's scale and zero point."""
     codes, scales = torch.empty_like(x, dtype=torch.int8), x.new_empty(len(x), 1, dtype=torch.float32)
-    quantize_row[(len(x),)](x, static_scale, codes, scales, x.shape[1], fp8, _QUANTIZE_BLOCK)
-    return codes, scales
+    if scheme.asymmetric_activations:
+        zeros = torch.empty_like(scales, dtype=torch.int32)
+        quantize_row_asymmetric[(len(x),)](x, codes, scales, zeros, x.shape[1], _QUANTIZE_BLOCK)
+        return codes, scales, zeros
+    quantize_row[(len(x),)](x, static_scale, codes, scales, x.shape[1], scheme.is_fp8, _QUANTIZE_BLOCK)
+    return codes, scales, None
 
 
 def _tile_config(rows: int, group: int, itemsize: int) -> dict[str, int]:
@@ -104,11 +139,18 @@ def _tile_config(rows: int, group: int, itemsize: int) -> dict[str, int]:
 
 
 def matmul(
-    x: Tensor, row_scales: Tensor | None, codes: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype
+    x: Tensor,
+    row_scales: Tensor | None,
+    zeros: Tensor | None,
+    codes: Tensor,
+    scales: Tensor,
+    code_sums: Tensor | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
 ) -> Tensor:
     m, (n, k) = len(x), codes.shape
     out, group = x.new_empty(m, n, dtype=dtype), k // scales.shape[1]
     config = _tile_config(m, group, x.itemsize)
     grid = triton.cdiv(m, config["block_m"]), triton.cdiv(n, config["block_n"])
-    matmul_tile[grid](x, row_scales, codes, scales, bias, out, m, n, k, group, **config)
+    matmul_tile[grid](x, row_scales, zeros, codes, scales, code_sums, bias, out, m, n, k, group, **config)
     return out
