@@ -7,10 +7,13 @@ from typing import Literal, Self, TypeVar
 from pydantic import BaseModel
 
 BUILT_IN, BUILT_IN_IMAGES, BUILT_IN_SPEECH = "built-in", "built-in images", "built-in speech"
+# The source that is recorded for `--calib self`. Its hash is that of the built-in prompts.
+MODEL_WRITTEN = "model-written"
 BUILT_IN_TITLES = {
     BUILT_IN: "Octavo's built-in text (model-written)",
     BUILT_IN_IMAGES: "Octavo's built-in images (drawn by a program)",
     BUILT_IN_SPEECH: "Octavo's built-in speech (synthetic)",
+    MODEL_WRITTEN: "The original's own answers to Octavo's prompts (model-written)",
 }
 WORD_ERROR_RATE = "word error rate"
 

@@ -368,3 +368,10 @@ def test_the_pretend_gpu_catches_a_tensor_left_behind(card, source, out, monkeyp
     monkeypatch.setattr("octavo.weight.QuantizedWeight.dequantize", lambda self: torch.zeros(self.codes.shape))
     with pytest.raises(RuntimeError, match="same device"):
         octavo.quantize(source, out, Recipe(scheme="w8a16"))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "granitemoe"])
+def test_the_model_writes_its_calibration_text(original, tmp_path, model_type):
+    on_cpu, on_gpu = both(original(model_type), tmp_path, calib="self:3", seq_len=32)
+    assert on_gpu["calibration"][0]["tokens"] == 96
+    assert on_gpu["verification"]["kl"] == pytest.approx(on_cpu["verification"]["kl"], rel=0.5)

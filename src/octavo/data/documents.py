@@ -22,6 +22,7 @@ from octavo.util.files import MAX_JSON_BYTES, open_text, parse_json, refuse_lfs_
 
 CALIBRATION = Path(__file__).with_name("calibration.yaml")
 BUDGET = Path(__file__).with_name("budget.yaml")
+PROMPTS = Path(__file__).with_name("prompts.yaml")
 SCORING = Path(__file__).with_name("scoring.yaml")
 CLASSIFYING = Path(__file__).with_name("classifying.yaml")
 SPEECH = Path(__file__).with_name("speech")  # It has a calibration.yaml and a scoring.yaml of its own.

@@ -138,5 +138,5 @@ class Encoder:
 def encode_chat(
     tokenizer: PreTrainedTokenizerBase, messages: Messages, add_generation_prompt: bool = False
 ) -> list[int]:
-    text = templates.apply(tokenizer, Chat(messages), add_generation_prompt)
+    text = templates.apply(tokenizer, Chat(messages), add_generation_prompt, today=add_generation_prompt)
     return tokenizer.encode(text, add_special_tokens=False, verbose=False)

@@ -15,9 +15,11 @@ from octavo.data.layouts import Document
 from octavo.data.read_context import COLUMNS_FLAGS, UNREAD, ReadContext, join_names, quoted
 from octavo.errors import OctavoError, needs_extra, summary
 from octavo.recipe import Recipe, split_count
-from octavo.results import BUILT_IN, BUILT_IN_TITLES
+from octavo.results import BUILT_IN, BUILT_IN_TITLES, MODEL_WRITTEN
 from octavo.util.files import local_path, sha256
 
+# The entry that asks for text that the model writes itself, unless a file or a folder has that name.
+SELF = "self"
 # A data set may hold terabytes, so samples are drawn from this many of its first records.
 HUB_RECORDS = 10_000
 # Named columns are looked for in this many records of each file, so that a misspelt name is refused at once.
@@ -32,7 +34,7 @@ _METADATA_FILES = "readme", "license", "dataset_info", "dataset_infos", "dataset
 
 @dataclass(frozen=True)
 class TextSource:
-    name: str  # an absolute path, a data set's id, or BUILT_IN
+    name: str  # an absolute path, a data set's id, BUILT_IN or MODEL_WRITTEN
     files: tuple[Path, ...]  # none for a data set
     count: int  # the most samples that it gives
     unread: tuple[str, ...] = ()  # the names of a folder's other files
@@ -64,7 +66,15 @@ def mix(recipe: Recipe) -> list[TextSource]:
             f"--samples {recipe.samples} leaves none for {parsed[uncounted[-1]].name}. Raise it, or add :COUNT."
         )
     shares = {index: len(range(position, remaining, len(uncounted))) for position, index in enumerate(uncounted)}
+    # Writing a sample takes far longer than reading one, so the model writes at most half of them unless told to.
+    half = max(1, recipe.samples // 2)
+    shares |= {index: min(shares[index], half) for index in uncounted if parsed[index].name == MODEL_WRITTEN}
     return [replace(source, count=source.count or shares[index]) for index, source in enumerate(parsed)]
+
+
+def has_self(recipe: Recipe) -> bool:
+    """Whether the model is to write some of its calibration text."""
+    return any(source.name == MODEL_WRITTEN for source in mix(recipe))
 
 
 def parse(entry: str) -> TextSource:
@@ -78,6 +88,8 @@ def parse(entry: str) -> TextSource:
         # Only the folder is resolved, because a file in the Hub's cache is a link to a file without a suffix.
         path = path.parent.resolve() / path.name
         return _folder(path, count or 0) if path.is_dir() else TextSource(str(path), (path,), count or 0)
+    if name == SELF:
+        return TextSource(MODEL_WRITTEN, (documents.PROMPTS,), count or 0)
     looks_like_file = documents.suffix_of(path) in documents.SUFFIXES
     if _DATA_SET.fullmatch(name) and not looks_like_file and not Path(path.parts[0]).exists():
         return TextSource(name, (), count or 0)
@@ -132,6 +144,8 @@ def columns_of_each(sources: list[TextSource], columns: tuple[str, ...]) -> list
 
 def _field_names(source: TextSource, columns: tuple[str, ...]) -> dict[str, str]:
     """The names of the fields in the first records, keyed by `field_name`."""
+    if source.name == MODEL_WRITTEN:
+        return {}
     context, fields = ReadContext(columns), dict[str, str]()
     streams = (documents.file_records(path, context) for path in source.files)
     for stream in streams if source.files else [_hub_records(source.name)]:

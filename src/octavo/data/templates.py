@@ -49,11 +49,13 @@ def render(tokenizer: PreTrainedTokenizerBase, chat: Chat) -> Rendered:
     return Rendered(text, as_text, _unprinted_fields(chat, text))
 
 
-def apply(tokenizer: PreTrainedTokenizerBase, chat: Chat, add_generation_prompt: bool = False) -> str:
+def apply(
+    tokenizer: PreTrainedTokenizerBase, chat: Chat, add_generation_prompt: bool = False, today: bool = False
+) -> str:
     tools = cast(Any, chat.tools or None)
     try:
         template = tokenizer.get_chat_template(tools=tools)
-        if not add_generation_prompt:
+        if not today:
             # Some templates print today's date, which would change the samples from one day to the next.
             template = _TODAY.sub(lambda call: json.dumps(date(2025, 1, 1).strftime(call[2])), template)
         text = tokenizer.apply_chat_template(

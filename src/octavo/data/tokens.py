@@ -5,7 +5,7 @@ import heapq
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import islice, takewhile
+from itertools import accumulate, islice, takewhile
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,12 +17,13 @@ from transformers import PreTrainedTokenizerBase
 from octavo.data import drawings, seq2seq, sources
 from octavo.data.documents import CLASSIFYING, SCORING, SPEECH, documents
 from octavo.data.encoding import CHARACTERS_PER_TOKEN, Encoded, Encoder, Media
+from octavo.data.prompting import Prompter
 from octavo.data.read_context import AS_TEXT, COLUMNS_FLAGS, LEFT_OUT, NO_COLUMNS, ReadContext, join_names, quoted
 from octavo.data.sources import TextSource
 from octavo.data.vision import VisionEncoder
 from octavo.errors import OctavoError
 from octavo.recipe import Recipe
-from octavo.results import BUILT_IN, BUILT_IN_IMAGES, BUILT_IN_SPEECH, Text
+from octavo.results import BUILT_IN, BUILT_IN_IMAGES, BUILT_IN_SPEECH, MODEL_WRITTEN, Text
 from octavo.util.files import sha256
 
 T = TypeVar("T")
@@ -76,9 +77,16 @@ class Samples:
 
 
 def calibration(recipe: Recipe, encoder: Encoder) -> Samples:
+    """Samples that the model is to write are placeholders, until `with_written` replaces them."""
     text_sources = sources.mix(recipe)
+    placeholders = map(Prompter(encoder, recipe.seed).placeholder, range(sum(text.count for text in text_sources)))
     encoded, descriptions, notes = [], [], []
     for source, columns in zip(text_sources, sources.columns_of_each(text_sources, recipe.calib_columns), strict=True):
+        if source.name == MODEL_WRITTEN:
+            drawn = list(map(Encoded, islice(placeholders, source.count)))
+            encoded += drawn
+            descriptions.append(_describe(source, source.file_hash(), drawn).model_copy(update={"tokens_sha256": ""}))
+            continue
         drawn, description, context = draw(source, recipe.seed, encoder, columns)
         if not columns and source.has_records:
             context.note(NO_COLUMNS, map(quoted, recipe.calib_columns))
@@ -86,6 +94,21 @@ def calibration(recipe: Recipe, encoder: Encoder) -> Samples:
         descriptions.append(description)
         notes += context.notes(source.label)
     return replace(to_samples(encoded, descriptions), notes=tuple(dict.fromkeys(notes)))
+
+
+def unwritten(samples: Samples) -> int:
+    """How many of the samples the model is to write."""
+    return sum(text.samples for text in samples.sources if text.source == MODEL_WRITTEN)
+
+
+def with_written(samples: Samples, written: list[list[int]]) -> Samples:
+    ids, texts, remaining = list(samples.tokens), [], iter(written)
+    for text, stop in zip(samples.sources, accumulate(text.samples for text in samples.sources), strict=True):
+        if text.source == MODEL_WRITTEN:
+            ids[stop - text.samples : stop] = own = list(islice(remaining, text.samples))
+            text = text.model_copy(update={"tokens_sha256": _tokens_hash(own)})
+        texts.append(text)
+    return replace(samples, tokens=ids, sources=texts)
 
 
 def scoring(tokenizer: PreTrainedTokenizerBase, context: int, path: Path = SCORING, count: int = 1000) -> Samples:
@@ -173,8 +196,12 @@ def _describe(source: TextSource, digest: str, encoded: list[Encoded]) -> Text:
         samples=len(ids),
         cut=sum(item.cut for item in encoded),
         tokens=sum(map(len, ids)),
-        tokens_sha256=hashlib.sha256(str(ids).encode()).hexdigest(),
+        tokens_sha256=_tokens_hash(ids),
     )
+
+
+def _tokens_hash(ids: list[list[int]]) -> str:
+    return hashlib.sha256(str(ids).encode()).hexdigest()
 
 
 def to_samples(encoded: list[Encoded], texts: list[Text]) -> Samples:

@@ -126,7 +126,8 @@ def _text_recipe(
     recipe = Recipe(calib=entries, calib_columns=columns or (), samples=samples, seq_len=seq_len or SEQ_LEN)
     if recipe.calib_columns and not entries:
         raise OctavoError("--text-columns names the fields of your own text. Add --text SOURCE, or drop it.")
-    sources.mix(recipe)  # Refuses a bad source before any model is opened.
+    if sources.has_self(recipe):  # This also refuses a bad source before any model is opened.
+        raise OctavoError("There is no file 'self', and only --calib takes text that the model writes. Give a file.")
     return recipe
 
 

@@ -22,7 +22,7 @@ from octavo.checkpoint import quant_config
 from octavo.checkpoint.source import Source, fetch
 from octavo.checkpoint.store import Store, Stored, hub_store, open_store
 from octavo.checkpoint.views import stored_fields
-from octavo.data.tokens import Samples
+from octavo.data.tokens import Samples, unwritten
 from octavo.evaluation import batching, divergence, quality
 from octavo.formats.format import ItemReader
 from octavo.formats.layout import Layer
@@ -31,7 +31,7 @@ from octavo.models.calls import BlockCall
 from octavo.models.model import SCALES, Model, weight_paths
 from octavo.models.probe import random_block
 from octavo.models.walker import Walker, load_block
-from octavo.pipeline import budget, estimate, writing
+from octavo.pipeline import budget, estimate, sampling, writing
 from octavo.pipeline.calibration import BlockSamples, SampleFeed
 from octavo.pipeline.equivalence import EquivalenceCheck
 from octavo.pipeline.job import Job
@@ -110,6 +110,8 @@ def _job_seconds(job: Job, scratch: Path) -> dict[str, float]:
     # The block loop writes the codes a second time, but does not hash them.
     writes = 1.5 if job.uses_block_loop else 1
     seconds["write"] += writes * estimate.output_bytes(job) * _seconds_per_written_byte(scratch)
+    if job.prompter:
+        seconds["generate"] = _sampling_seconds(job, probes)
     if job.eval_set:
         seconds["verify"] = _scoring_seconds(job, job.eval_set.samples, probes)
     if job.budget:
@@ -187,6 +189,31 @@ def _seconds_per_written_byte(scratch: Path) -> float:
         sync(scratch / "shard")
         sha256(scratch / "shard")
     return clock.seconds["write"] / PROBE_BYTES
+
+
+def _sampling_seconds(job: Job, probes: dict[int, int]) -> float:
+    """One step of decoding is timed, without a cache. The head is taken to be as fast per weight as the blocks."""
+    assert job.calibration and job.prompter
+    model, clock = sampling.rounded_copy(job.original), Clock(partial(devices.synchronize, job.model.device))
+    count, length = unwritten(job.calibration), job.prompter.length
+    rows, outputs = min(count, sampling.batch_size(model, length)), []
+
+    def visit(index: int, call: BlockCall) -> Any:
+        if index in probes:
+            with clock(f"round {index}"):
+                block = load_block(model, index, whole=True)
+            outputs.append(call(block))  # The first product of each shape includes its set-up.
+            with clock(f"step {index}"):
+                call(block)
+        return outputs[-1]
+
+    Walker(model).walk([[number % model.vocab_size] for number in range(rows)], visit)
+    rounding, step = (
+        sum(blocks * clock.seconds.get(f"{stage} {index}", 0) for index, blocks in probes.items())
+        for stage in ("round", "step")
+    )
+    head_share = model.parameter_count(model.head or "") / sum(map(model.active_parameters, model.blocks))
+    return rounding + step * (1 + head_share) * length * count / rows
 
 
 def _scoring_seconds(job: Job, samples: Samples, probes: dict[int, int]) -> float:

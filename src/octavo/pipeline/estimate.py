@@ -9,10 +9,10 @@ from octavo.evaluation.divergence import LOGIT_ELEMENTS
 from octavo.formats.sharding import SHARD_BYTES, Part
 from octavo.models import streaming
 from octavo.models.experts import DispatchedExperts
-from octavo.models.model import linear_shape
+from octavo.models.model import Model, linear_shape
 from octavo.models.sites import Site
 from octavo.models.streaming import Group
-from octavo.pipeline import output
+from octavo.pipeline import output, sampling
 from octavo.pipeline.job import BUDGET_FALLBACK, Job
 from octavo.util import devices
 from octavo.util.files import format_size
@@ -60,11 +60,18 @@ def host_memory(job: Job) -> int:
 def device_memory(job: Job, activations: int = 0) -> int:
     """What the device holds at the peak. Without activations, that is the least that the job can run in."""
     peaks = [_block_loop_bytes(job) + activations]
+    if job.prompter:
+        peaks.append(sampling_bytes(job.original))
     if job.eval_set:
         peaks.append(_scoring_bytes(job, job.eval_set.samples, passes=1))
     if job.budget:
         peaks.append(_scoring_bytes(job, job.budget.ranking, passes=3))
     return max(peaks)
+
+
+def sampling_bytes(model: Model) -> int:
+    """What the device holds while the model writes its own calibration text."""
+    return BASE_BYTES + sampling.memory(model)
 
 
 def memory_notes(job: Job) -> list[str]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from octavo import registry
 from octavo.checkpoint.views import Transformed
+from octavo.data.prompting import Prompter
 from octavo.data.tokens import Samples
 from octavo.evaluation.scoring import EvalSet
 from octavo.formats.catalogue import FORMATS
@@ -52,6 +53,7 @@ class Job:
     notes: list[str]
     skipped: list[Skipped] = field(default_factory=list)
     calibration: Samples | None = None
+    prompter: Prompter | None = None  # if the model writes some of the calibration samples itself
     budget: BudgetTexts | None = None
     eval_set: EvalSet | None = None  # for verification
     fingerprint: str | None = None  # of the source. A dry run reads no weights, and so has none.

@@ -11,7 +11,8 @@ from octavo.checkpoint.quant_config import is_quantized
 from octavo.checkpoint.side_checks import require_sound_files
 from octavo.checkpoint.source import Source, fetch, refuse_adapter, weights_note
 from octavo.checkpoint.store import Store
-from octavo.data import documents, drawings, tokens
+from octavo.data import documents, drawings, sources, tokens
+from octavo.data.prompting import Prompter
 from octavo.data.tokens import Samples
 from octavo.errors import OctavoError, abbreviate
 from octavo.evaluation import scoring
@@ -25,7 +26,7 @@ from octavo.models import architecture
 from octavo.models.model import Model, in_dtype, is_tied, refuse_unexpected_tensors, unused, with_vision, without_vision
 from octavo.models.sites import Site
 from octavo.models.structure import Structure
-from octavo.pipeline import data_free, gpu_target, outer_layers, quantized_source, selection
+from octavo.pipeline import data_free, gpu_target, outer_layers, quantized_source, selection, self_calibration
 from octavo.pipeline.job import BUDGET_FALLBACK, BudgetTexts, Job, budget_has_fallback
 from octavo.pipeline.resolve import ENOUGH_TOKENS, needs_data, resolve
 from octavo.pipeline.skipped import skipped_layers
@@ -132,6 +133,9 @@ def _outer_layers(
 
 def _open(source: Source, recipe: Recipe, download: Download, keeps_codes: bool) -> Model:
     kind = recipe.kind or kinds.detect(source)
+    if sources.has_self(recipe):
+        has_encoder = bool(source.config.get("is_encoder_decoder"))
+        self_calibration.refuse(self_calibration.kind_obstacle(source, kind or "generator", has_encoder))
     if source.revision:
         # A config that does not build or a damaged side file is refused before the weights are downloaded.
         if not architecture.why_unbuildable(source):
@@ -178,6 +182,9 @@ def _with_texts(job: Job, verify: bool) -> Job:
         require_memory(model, "Generating an encoder-decoder's outputs")
     if needs_data(recipe):
         encoder = scoring.encoder(model, tokenizer, recipe.seq_len)
+        if sources.has_self(recipe):
+            self_calibration.refuse(self_calibration.obstacle(model, recipe))
+            job = replace(job, prompter=Prompter(encoder, recipe.seed))
         samples = tokens.calibration(recipe, encoder)
         if model.includes_vision and not samples.media:
             samples += tokens.built_in_images(encoder, drawings.CALIBRATION_SEED)

@@ -20,7 +20,18 @@ from octavo.evaluation import generation, quality
 from octavo.formats.opening import download
 from octavo.kernels import dispatch
 from octavo.manifest import Budget, Manifest
-from octavo.pipeline import block_cache, budget, coverage, estimate, loop, output, report, schedule, writing
+from octavo.pipeline import (
+    block_cache,
+    budget,
+    coverage,
+    estimate,
+    loop,
+    output,
+    report,
+    schedule,
+    self_calibration,
+    writing,
+)
 from octavo.pipeline.destination import check_output
 from octavo.pipeline.dry_run import forecast, synthetic_weights
 from octavo.pipeline.job import Job, identity
@@ -137,6 +148,9 @@ def _describe_devices(device: torch.device, world: World) -> str:
 def _run(job: Job, work: Workspace, clock: Clock, hardware: str) -> Manifest | None:
     """Only rank 0 searches under the budget, verifies and writes the report, so only it returns a manifest."""
     world = work.world
+    if job.prompter:
+        with clock("generate"):
+            job = self_calibration.with_own_text(job, work)
     pending, unwritten, must_search = world.on_main(partial(_remaining_work, job, work))
     shards = [shard for shard in job.shards if shard.file in unwritten]
     # Shards without blocks are written before the block loop: that is quick, and a fault in them then shows early.

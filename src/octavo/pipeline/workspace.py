@@ -7,6 +7,7 @@ OUT.partial/
     block-N-RofS.safetensors   what that rank made of block N, until it is in shards
     experts-N-G-RofS.safetensors   the same for group G of its experts, if they are streamed
     block-N-RofS.json          its report; S of them mark the block as done
+    own-text.json              the samples that the model has written for --calib self
     budget.json                what --max-kl moved
     replacement.json           the journal of a move into an existing OUT, while it is under way
     earlier/                   the files of the checkpoint that it replaces
@@ -54,6 +55,10 @@ class Workspace:
     @property
     def budget(self) -> Path:
         return self.root / "budget.json"
+
+    @property
+    def own_text(self) -> Path:
+        return self.root / "own-text.json"
 
     @property
     def journal(self) -> Path:
@@ -190,7 +195,9 @@ def _locked(work: Workspace, identity: str, shards: list[str]) -> Iterator[None]
         raise
     finally:
         # The model's folder is gone once it is published.
-        has_work = work.model.exists() and (any(work.model.iterdir()) or any(work.root.glob("block-*.json")))
+        has_work = work.model.exists() and (
+            any(work.model.iterdir()) or any(work.root.glob("block-*.json")) or work.own_text.exists()
+        )
         if has_work or work.journal.exists():
             log.info("The work so far is kept in %s; the same command continues from it.", work.root)
         else:
