@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import statistics
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
@@ -49,14 +50,16 @@ def test_the_text_is_what_transformers_would_write(original, model_type, monkeyp
     monkeypatch.setattr(sampling, "MIN_P", 1.0)  # This is greedy decoding.
     model = opened(original(model_type))
     prompter = prompter_for(model, 48)
-    samples, agreeing = written(model, prompter, 6), []
-    predicted = tiny.pretrained(original(model_type))(torch.tensor(samples)).logits[..., :259].argmax(-1)
+    samples, ranks_of_chosen = written(model, prompter, 6), []
+    logits = tiny.pretrained(original(model_type))(torch.tensor(samples)).logits[..., :259]
     for number, sample in enumerate(samples):
         prompt = prompter.start(number)[0]
         assert len(sample) == 48 and sample[: len(prompt)] == prompt
-        pairs = zip(predicted[number, len(prompt) - 1 :].tolist(), sample[len(prompt) :][:8], strict=False)
-        agreeing += [ours == theirs for theirs, ours in takewhile(lambda pair: pair[0] != 2, pairs)]  # up to an EOS
-    assert sum(agreeing) > 0.85 * len(agreeing)
+        steps = zip(logits[number, len(prompt) - 1 :], sample[len(prompt) :][:8], strict=False)
+        before_eos = takewhile(lambda step: step[0].argmax() != 2, steps)
+        ranks_of_chosen += [int((row > row[token]).sum()) for row, token in before_eos]
+    # Rounding the weights swaps near ties. A token that was chosen blindly would rank about 130th.
+    assert statistics.mode(ranks_of_chosen) == 0 and statistics.mean(ranks_of_chosen) < 2
 
 
 def test_tokens_are_drawn_by_their_probability_and_never_stand_for_an_image(original):
