@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from octavo.errors import OctavoError, summary
 from octavo.recipe import FormatName, Kind, ReadFormatName, Recipe
-from octavo.results import Measurements, Score, Text
+from octavo.results import KlContext, Measurements, Score, Text
 from octavo.util.files import read_json, to_json
 
 MANIFEST = "octavo.json"
@@ -43,7 +43,7 @@ class File(BaseModel):
     sha256: str
 
 
-class Verification(BaseModel):
+class Verification(KlContext):
     text: Text
     kernel: str
     engine: str | None = None  # if that ran the files, and not the kernel
@@ -55,6 +55,7 @@ class Verification(BaseModel):
     top1: float | None = None  # the share of next tokens, best passages or predicted labels that stay the same
     logit_error: float | None = None  # classifiers: as a share of the spread of the original's logits
     logit_limit: float | None = None
+    content_limit: float | None = None  # the threshold on content_kl, if that is what `max_kl` was applied to
     image_kl: float | None = None  # on the built-in images alone, with the same limit as kl
     same_output: float | None = None  # encoder-decoders: the share of greedy outputs that keep their words
     changed_words: float | None = None
@@ -115,6 +116,10 @@ class Budget(BaseModel):
     kl_after: float
     groups: int
     moved: dict[str, str]  # each fused group that moved, most sensitive first, and its scheme or "float"
+    # If bfloat16 itself is over the limit on a chat template's tokens, the limit applies to the other tokens only.
+    content_only: bool = False
+    floor: float | None = None  # the bfloat16 floor on the tokens of `stopped_on` that the limit applies to
+    raised_limit: float | None = None  # what was applied instead, where `limit` would have spent size on noise
 
 
 class ConversionStep(BaseModel):

@@ -60,7 +60,18 @@ class Score(BaseModel):
     flipped: float | None = None
 
 
-class Quality(Measurement):
+class KlContext(BaseModel):
+    """What a generator's mean KL divergence is read against. The first release recorded none of it."""
+
+    kl_interval: tuple[float, float] | None = None  # 95% confidence, between samples
+    kl_floor: float | None = None  # of the original in bfloat16 against itself in float32, on the same tokens
+    # The same three without the predictions of a chat template's own tokens, if the text has any.
+    content_kl: float | None = None
+    content_kl_interval: tuple[float, float] | None = None
+    content_kl_floor: float | None = None
+
+
+class Quality(KlContext, Measurement):
     texts: list[Text]
     overlap: bool = False  # whether the texts overlap the calibration data
     # For generators. The KL divergence is from the original to the checkpoint, in nats per token.

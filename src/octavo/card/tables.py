@@ -12,7 +12,19 @@ from typing import Any
 from octavo.errors import abbreviate
 from octavo.families.layer_names import by_pattern
 from octavo.manifest import Coverage, Skipped
-from octavo.results import BUILT_IN_TITLES, Block, Measure, Quality, Retrieval, Score, Series, Speed, Tasks, Text
+from octavo.results import (
+    BUILT_IN_TITLES,
+    Block,
+    KlContext,
+    Measure,
+    Quality,
+    Retrieval,
+    Score,
+    Series,
+    Speed,
+    Tasks,
+    Text,
+)
 from octavo.util.files import format_size, public_name
 from octavo.util.progress import duration, pluralize
 
@@ -87,6 +99,8 @@ def quality(records: Mapping[str, Quality]) -> Table:
     else:
         rows = _divergence_rows(list(records.values())) + _similarity_rows(records, _OUTPUTS)
         caption += " KL divergence is in nats per token, and ± is one standard error."
+        if first.kl_floor is not None:
+            caption += " The bfloat16 floor is that of the original in bfloat16, against itself in float32."
     if overlapping := [label for label, record in records.items() if record.overlap]:
         caption += f" This text overlaps the calibration data of {', '.join(overlapping)}, so the error may look low."
     return _without_empty_columns(caption, ["Measure", "Original", *records], rows)
@@ -95,6 +109,7 @@ def quality(records: Mapping[str, Quality]) -> Table:
 def _divergence_rows(records: list[Any]) -> list[list[str]]:
     rows = [
         ["KL divergence, mean", "", *(_mean_kl(record.kl, record.kl_error) for record in records)],
+        *_context_rows(records),
         ["KL divergence, median", "", *(_number(record.kl_median) for record in records)],
         ["KL divergence, 99th percentile", "", *(_number(record.kl_p99) for record in records)],
         ["KL divergence, maximum", "", *(_number(record.kl_max) for record in records)],
@@ -106,6 +121,35 @@ def _divergence_rows(records: list[Any]) -> list[list[str]]:
         ]
         rows.append(["Perplexity", f"{records[0].base_perplexity:,.3f}", *cells])
     return rows
+
+
+def _context_rows(records: list[Quality]) -> list[list[str]]:
+    """The original's column holds the bfloat16 floor."""
+    rows, first = [], records[0]
+    if all(record.kl_interval for record in records):
+        rows.append(["KL divergence, 95% interval", "", *(_interval(record.kl_interval) for record in records)])
+    if first.content_kl is not None:
+        cells = (f"{_number(record.content_kl or 0)} ({_interval(record.content_kl_interval)})" for record in records)
+        rows.append(["KL divergence without the chat template", "", *cells])
+    for label, floor in ("", first.kl_floor), (" without the chat template", first.content_kl_floor):
+        if floor is not None:
+            rows.append([f"bfloat16 floor{label}", _number(floor), *[""] * len(records)])
+    return rows
+
+
+def kl_context(record: KlContext, content: bool = False) -> str:
+    """What is shown beside a verification's `kl` or `content_kl`. It is empty where neither figure was recorded."""
+    interval, floor = record.kl_interval, record.kl_floor
+    if content:
+        interval, floor = record.content_kl_interval, record.content_kl_floor
+    parts = [f"95% interval {interval[0]:.4f} to {interval[1]:.4f}"] if interval else []
+    if floor is not None:
+        parts.append(f"bfloat16 floor {floor:.4f}")
+    return ", ".join(parts)
+
+
+def _interval(bounds: tuple[float, float] | None) -> str:
+    return " to ".join(map(_number, bounds)) if bounds else "no interval"
 
 
 def _similarity_rows(

@@ -19,6 +19,7 @@ from octavo.card import tables
 from octavo.card.tables import Table
 from octavo.errors import InternalError, OctavoError, abbreviate, from_os_error, summary
 from octavo.manifest import Coverage, Skipped
+from octavo.results import KlContext
 from octavo.util.files import format_size
 from octavo.util.progress import console, duration, log
 
@@ -153,6 +154,18 @@ def print_checkpoint(out: str, manifest: dict[str, Any], details: dict[str, str]
         rows["Left out"] = abbreviate(list(left_out), 8)
     rows["Time"] = stage_times(manifest["seconds"])
     print_rows(f"Wrote {out}", [*rows.items(), *coverage_rows(manifest)])
+
+
+def kl_rows(verification: dict[str, Any]) -> dict[str, str]:
+    """A generator's KL divergence with its interval and floor, on all tokens and without a chat template's."""
+    record = KlContext.model_validate(verification)
+    rows = {"Quality": f"KL divergence {verification['kl']:.4f} from the original (limit {verification['limit']})"}
+    rows[""] = tables.kl_context(record)
+    if record.content_kl is not None:
+        limit = f" (limit {verification['content_limit']})" if verification["content_limit"] else ""
+        rows["Content"] = f"KL divergence {record.content_kl:.4f} without the chat template's tokens{limit}"
+        rows[" "] = tables.kl_context(record, content=True)
+    return {label: text for label, text in rows.items() if text}
 
 
 def coverage_rows(result: dict[str, Any]) -> list[tuple[str, str]]:

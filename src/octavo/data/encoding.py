@@ -45,6 +45,7 @@ class Encoded:
     left_out: tuple[str, ...] = ()  # the parts of the document that the model's form has no place for
     media: Media | None = None
     label: object = None  # as the user's file has it
+    template: frozenset[int] = frozenset()  # the positions of the tokens that a chat template added
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ class Encoder:
         rendered = templates.render(self.tokenizer, Chat(messages, chat.tools))
         if self.tokenizer.chat_template:
             encoded = self._truncate_ids(self.tokenizer.encode(rendered.text, add_special_tokens=False, verbose=False))
+            encoded = replace(encoded, template=templates.own_positions(self.tokenizer, rendered.text, messages))
         else:
             encoded = self._text(rendered.text)
         return replace(encoded, as_text=tuple(rendered.as_text), left_out=tuple(rendered.left_out))

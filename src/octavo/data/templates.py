@@ -69,6 +69,21 @@ def apply(
     return replace_surrogates(cast(str, text))
 
 
+def own_positions(tokenizer: PreTrainedTokenizerBase, text: str, messages: Messages) -> frozenset[int]:
+    """Which tokens of a rendered chat are no part of a message's content. Empty if that cannot be told."""
+    if not tokenizer.is_fast:
+        return frozenset()
+    in_content, end = bytearray(len(text)), len(text)
+    # The search runs backwards, because a short message such as "a" may also occur in the template's preamble.
+    for content in (message["content"].strip() for message in reversed(messages)):
+        if (end := text.rfind(content, 0, end)) < 0:
+            return frozenset()
+        in_content[end : end + len(content)] = b"\1" * len(content)
+    spans = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)["offset_mapping"]
+    # Some tokenizers give a space an empty span.
+    return frozenset(at for at, (start, stop) in enumerate(spans) if not any(in_content[start : max(stop, start + 1)]))
+
+
 def _render_inlined(tokenizer: PreTrainedTokenizerBase, chat: Chat, parts: list[str]) -> Rendered:
     chat = _inline(chat, parts)
     text = apply(tokenizer, chat)

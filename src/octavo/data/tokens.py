@@ -39,6 +39,7 @@ class Samples:
     notes: tuple[str, ...] = ()  # for the user, on how the files were read; they name no local folders
     media: list[Media | None] | None = None
     labels: tuple[object, ...] = ()  # each sample's label or expected output as the file has it, or None
+    template: tuple[frozenset[int], ...] = ()  # for each sample, the positions of a chat template's own tokens
 
     @property
     def count(self) -> int:
@@ -47,7 +48,9 @@ class Samples:
     def __add__(self, other: "Samples") -> "Samples":
         """For a generator's samples, which have no types or labels."""
         media = [item for part in (self, other) for item in part.media or [None] * len(part.tokens)]
-        return Samples(self.tokens + other.tokens, self.sources + other.sources, None, self.notes + other.notes, media)
+        template = tuple(item for part in (self, other) for item in part.template or [frozenset()] * len(part.tokens))
+        notes = self.notes + other.notes
+        return Samples(self.tokens + other.tokens, self.sources + other.sources, None, notes, media, template=template)
 
     def has_images(self, number: int) -> bool:
         media = self.media[number] if self.media else None
@@ -59,11 +62,19 @@ class Samples:
         placeholders = media.placeholders if media else frozenset()
         return [placeholders.isdisjoint(ids[position : position + 2]) for position in range(len(ids))]
 
+    def predicts_content(self, number: int) -> list[bool]:
+        """For each scored token, whether the next one is text. In use, a chat template's tokens are given."""
+        template = self.template[number] if self.template else frozenset()
+        scored = (position for position, counts in enumerate(self.scored(number)) if counts)
+        last = len(self.tokens[number]) - 1
+        return [min(position + 1, last) not in template for position in scored]
+
     def subset(self, numbers: Iterable[int]) -> "Samples":
         numbers = list(numbers)
         types = [self.types[number] for number in numbers] if self.types else None
         media = [self.media[number] for number in numbers] if self.media else None
-        return Samples([self.tokens[number] for number in numbers], [], types, media=media)
+        template = tuple(self.template[number] for number in numbers) if self.template else ()
+        return Samples([self.tokens[number] for number in numbers], [], types, media=media, template=template)
 
     def extra_inputs(self) -> dict[str, Tensor]:
         """The model's arguments for these samples as one batch, besides their tokens and their mask."""
@@ -208,7 +219,8 @@ def to_samples(encoded: list[Encoded], texts: list[Text]) -> Samples:
     paired = any(item.types for item in encoded)
     types = [item.types or [0] * len(item.ids) for item in encoded] if paired else None
     media, labels = [item.media for item in encoded], tuple(item.label for item in encoded)
-    return Samples([item.ids for item in encoded], texts, types, media=media if any(media) else None, labels=labels)
+    ids, template = [item.ids for item in encoded], tuple(item.template for item in encoded)
+    return Samples(ids, texts, types, media=media if any(media) else None, labels=labels, template=template)
 
 
 def _random_subset(items: Iterable[T], count: int, rng: random.Random) -> list[T]:

@@ -7,10 +7,13 @@ from torch import Tensor
 
 from octavo.models.model import Model
 from octavo.models.walker import Walker
+from octavo.util.devices import CPU
 from octavo.util.progress import Step
 
 # The logits that are held at once for each model: 128 MiB, whatever the vocabulary.
 LOGIT_ELEMENTS = 1 << 25
+# A CPU compares this many at a time, so that the intermediate tensors stay in its cache.
+CPU_CHUNK_ELEMENTS = 1 << 18
 
 
 def rows_at_once(model: Model) -> int:
@@ -28,18 +31,24 @@ def compare(
     model, count = walkers[0].model, rows_at_once(walkers[0].model)
     slices: list[dict[str, list[Tensor]]] = [defaultdict(list) for _ in walkers]
     tokens = min(walker.model.head_rows for walker in walkers)  # A model may lack the original's rows of padding.
+    chunk = max(1, CPU_CHUNK_ELEMENTS // tokens) if model.device == CPU else count
     for start in range(0, len(features[0]), count):
         rows = slice(start, start + count)
         step("Comparing predictions", len(features[0][rows]) * len(walkers) * model.parameter_count(model.head or ""))
         for index, (walker, figures) in enumerate(zip(walkers, slices, strict=True)):
-            actual = walker.logits(features[index][rows])[:, :tokens].log_softmax(1)
-            if next_tokens is not None:
-                figures["nll"].append(-actual.gather(1, next_tokens[rows, None])[:, 0])
+            logits = walker.logits(features[index][rows])[:, :tokens]
             if index == 0:
-                expected, expected_top1 = actual, actual.argmax(1)
-            else:
-                figures["same_top1"].append(actual.argmax(1) == expected_top1)
-                figures["kl"].append(_kl(expected, actual))
+                expected, expected_top1 = logits, []
+            for number, part in enumerate(logits.split(chunk)):
+                actual, within = part.float().log_softmax(1), slice(number * chunk, (number + 1) * chunk)
+                if next_tokens is not None:
+                    figures["nll"].append(-actual.gather(1, next_tokens[rows][within, None])[:, 0])
+                if index == 0:
+                    expected_top1.append(actual.argmax(1))
+                    part.copy_(actual)
+                else:
+                    figures["same_top1"].append(actual.argmax(1) == expected_top1[number])
+                    figures["kl"].append(_kl(expected[within], actual))
     return [{name: torch.cat(values) for name, values in figures.items()} for figures in slices]
 
 

@@ -1,6 +1,7 @@
 """Measuring checkpoints against their original on any amount of text, with one batch and one block in memory."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,9 +9,20 @@ import torch
 from torch import Tensor
 
 from octavo.data.tokens import Samples
-from octavo.evaluation import batching, classification, divergence, embeddings, generation, layer_error, scoring
+from octavo.evaluation import (
+    batching,
+    classification,
+    divergence,
+    embeddings,
+    floor,
+    generation,
+    intervals,
+    layer_error,
+    scoring,
+)
 from octavo.evaluation.engines import walker_for
 from octavo.evaluation.scoring import QUANTIZED_COST, EvalSet
+from octavo.models.bfloat16 import BFloat16Walker
 from octavo.models.calls import BlockCall
 from octavo.models.model import Model
 from octavo.models.walker import Visit, Walker
@@ -28,6 +40,8 @@ def cost(model: Model, checkpoints: int, samples: Samples, by_block: bool = Fals
     quantized_tokens = samples.count + (batching.first(samples, model.device).count if by_block else 0)
     generating = (1 + checkpoints) * generation.cost(model, samples) if model.is_seq2seq else 0
     running = samples.count * (blocks + head * (1 + checkpoints))
+    if floor.applies_to(model):
+        running += samples.count * (floor.rate(model) * blocks + head)
     return generating + running + quantized_tokens * checkpoints * QUANTIZED_COST * blocks
 
 
@@ -39,6 +53,7 @@ def measure(
     if original.is_seq2seq:
         eval_set, output_figures = _compare_outputs(original, checkpoints, eval_set, step)
     walkers = [walker_for(model) for model in (original, *checkpoints)]
+    in_bfloat16 = BFloat16Walker(original) if floor.applies_to(original) else None
     block_errors: list[list[Block]] = [[] for _ in checkpoints]
     needs_image = original.includes_vision and bool(eval_set.samples.media)
 
@@ -48,11 +63,11 @@ def measure(
         visits += [scoring.visitor(model, "checkpoint", QUANTIZED_COST, batch, step) for model in checkpoints]
         # Only a sample with an image reaches a quantized tower.
         if not by_block or block_errors[0] or (needs_image and not batch.has_images(0)):
-            return _batch_figures(walkers, visits, batch, eval_set, step)
+            return _batch_figures(walkers, in_bfloat16, visits, batch, eval_set, step)
         # They are kept only if the batch completes, because it is run again if the device runs out of memory.
         errors: list[list[Block]] = [[] for _ in checkpoints]
         visits[0] = _comparing_layers(original, checkpoints, batch, errors, step)
-        figures, block_errors = _batch_figures(walkers, visits, batch, eval_set, step), errors
+        figures, block_errors = _batch_figures(walkers, in_bfloat16, visits, batch, eval_set, step), errors
         return figures
 
     def closing_tokens(tokens: list[int]) -> int:
@@ -68,7 +83,7 @@ def measure(
     if original.kind == "generator":
         samples = eval_set.samples.subset(order)
         results = [
-            _token_summary(figures, samples) | {"base_perplexity": _perplexity(base)} | more
+            _token_summary(figures, base["floor"], samples) | {"base_perplexity": _perplexity(base)} | more
             for figures, more in zip(others, output_figures, strict=True)
         ]
     else:
@@ -111,7 +126,12 @@ def _comparing_layers(
 
 
 def _batch_figures(
-    walkers: list[Walker], visits: list[Visit], batch: Samples, eval_set: EvalSet, step: Step
+    walkers: list[Walker],
+    in_bfloat16: Walker | None,
+    visits: list[Visit],
+    batch: Samples,
+    eval_set: EvalSet,
+    step: Step,
 ) -> list[Figures]:
     model, pairs = walkers[0].model, zip(walkers, visits, strict=True)
     if eval_set.labels:
@@ -128,26 +148,44 @@ def _batch_figures(
     next_tokens = torch.tensor([token for sample in batch.tokens for token in (*sample[1:], -1)])[scored].to(
         model.device
     )
-    by_model = divergence.compare(walkers, features, step, next_tokens.clamp_min(0))
+    if in_bfloat16 and (rounded := floor.features(in_bfloat16, batch, step, extras)) is not None:
+        *by_model, of_floor = divergence.compare(
+            [*walkers, in_bfloat16], [*features, rounded[scored.to(model.device)]], step, next_tokens.clamp_min(0)
+        )
+        by_model[0]["floor"] = of_floor["kl"]
+    else:
+        by_model = divergence.compare(walkers, features, step, next_tokens.clamp_min(0))
+        by_model[0]["floor"] = torch.full([len(next_tokens)], torch.nan)
     return [figures | {"nll": figures["nll"][next_tokens >= 0]} for figures in by_model]
 
 
-def _token_summary(figures: Figures, samples: Samples) -> dict[str, Any]:
+def _token_summary(figures: Figures, floor_kl: Tensor, samples: Samples) -> dict[str, Any]:
     kl, count = figures["kl"].double().clamp_min(0), len(samples.tokens)
     lengths = [sum(samples.scored(number)) for number in range(count)]
     with_images = [values for number, values in enumerate(kl.split(lengths)) if samples.has_images(number)]
     ranked = kl.sort().values
-    # The standard error is taken between samples, because the tokens of one sample are not independent.
-    excess = torch.stack([sample.sum() for sample in kl.split(lengths)]) - kl.mean() * torch.tensor(lengths)
-    return {
-        "kl": float(kl.mean()),
-        "kl_error": float(excess.norm() * math.sqrt(count / (count - 1)) / len(kl)) if count > 1 else None,
+    means = _mean_in_context("kl", kl.split(lengths), floor_kl)
+    content = torch.tensor([keep for number in range(count) for keep in samples.predicts_content(number)])
+    if content.any() and not content.all():
+        by_sample = [values[keep] for values, keep in zip(kl.split(lengths), content.split(lengths), strict=True)]
+        means |= _mean_in_context("content_kl", by_sample, floor_kl[content])
+    return means | {
+        "kl_error": intervals.standard_error(kl.split(lengths)),
         "kl_median": float(ranked[(len(kl) - 1) // 2]),
         "kl_p99": float(ranked[math.ceil(0.99 * len(kl)) - 1]),
         "kl_max": float(ranked[-1]),
         "top1": float(figures["same_top1"].double().mean()),
         "perplexity": _perplexity(figures),
         "image_kl": float(torch.cat(with_images).mean()) if with_images else None,
+    }
+
+
+def _mean_in_context(key: str, by_sample: Sequence[Tensor], floor_kl: Tensor) -> dict[str, Any]:
+    floor_mean = float(floor_kl.double().clamp_min(0).mean())
+    return {
+        key: float(torch.cat(list(by_sample)).mean()),
+        f"{key}_interval": intervals.interval(by_sample),
+        f"{key}_floor": floor_mean if math.isfinite(floor_mean) else None,
     }
 
 

@@ -30,9 +30,12 @@ _MIN_WORK = 1 << 24
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if _ONEDNN and x.is_cpu and x.numel() * len(weight) >= _MIN_WORK:
+    if not (_ONEDNN and x.is_cpu and x.dtype is torch.float32 and x.numel() * len(weight) >= _MIN_WORK):
+        return nn.functional.linear(x, weight, bias)
+    if torch.is_grad_enabled():
         return nn.functional.linear(x.contiguous().to_mkldnn(), weight, bias).to_dense()
-    return nn.functional.linear(x, weight, bias)
+    # This gives the same values without copying the input and the output, but has no gradient.
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
 
 
 def accelerate(block: nn.Module) -> nn.Module:

@@ -9,19 +9,34 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from octavo.models import weight_names
+from octavo.models.experts import Expert
 from octavo.models.model import Model
 
 
-def materialize(model: Model, name: str, skip: Collection[str] = (), dtype: torch.dtype = torch.float32) -> nn.Module:
+def materialize(model: Model, name: str, skip: Collection[str] = (), dtype: torch.dtype | None = None) -> nn.Module:
     """A copy of one module (or of the model, for "") on its device. Modules and parameters in `skip` stay empty."""
     original = model.skeleton.get_submodule(name)
+    modules = dict(original.named_modules(prefix=name))
     # Skipped modules and configs are shared with the skeleton. Copying them would take longer than reading the weights.
-    skipped = [module for path, module in original.named_modules(prefix=name) if path in skip]
-    shared: list[object] = [child for module in skipped for child in module.children()]
+    shared: list[object] = [child for path, module in modules.items() if path in skip for child in module.children()]
     shared += [
-        value for module in original.modules() if isinstance(value := vars(module).get("config"), PreTrainedConfig)
+        value for module in modules.values() if isinstance(value := vars(module).get("config"), PreTrainedConfig)
     ]
-    return _fill(model, name, deepcopy(original, {id(part): part for part in shared}), skip, dtype, {})
+    copies = {id(part): part for part in shared}
+    _copy_plain(original, copies)
+    return _fill(model, name, deepcopy(original, copies), skip, dtype or model.compute_dtype, {})
+
+
+def _copy_plain(module: nn.Module, copies: dict[int, object]) -> None:
+    """Add copies of linear layers and experts to `deepcopy`'s memo. It takes ten times as long to make them itself."""
+    if id(module) in copies:
+        return
+    for child in module.children():
+        _copy_plain(child, copies)
+    if type(module) in (nn.Linear, Expert) and "forward" not in vars(module):
+        copies[id(module)] = duplicate = object.__new__(type(module))
+        state = {key: value.copy() if isinstance(value, dict | set) else value for key, value in vars(module).items()}
+        vars(duplicate).update(state, _modules={key: copies[id(child)] for key, child in module._modules.items()})
 
 
 def _fill(

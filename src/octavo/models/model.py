@@ -55,6 +55,7 @@ class Model:
     duplicates: dict[str, str]  # a tensor stored for both sides of a tie, and the one that it equals
     substitutes: dict[str, Substitute]  # by module name
     device: torch.device = CPU  # where its weights are loaded
+    compute_dtype: torch.dtype = torch.float32  # what they are loaded as
     format: str | None = None  # None for a float model
     tensors_only: bool = False  # transformers lacks the architecture, so `skeleton` is a stand-in that cannot run
 

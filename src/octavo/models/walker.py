@@ -53,16 +53,17 @@ class Walker:
         embeddings = [*model.embeddings, *_large_tables(model)]
         tables = [*embeddings, model.head] if self._head_is_linear else embeddings
         self._shell = materialize(model, "", {*model.blocks, *model.towers, *(f"{name}.weight" for name in tables)})
+        empty = partial(torch.empty, dtype=model.compute_dtype, device=model.device)
         for name in embeddings:
-            embedding = self._shell.get_submodule(name)
-            embedding.forward = partial(embed, embedding, partial(_take_rows, model.stored(f"{name}.weight")))
+            embedding, read = self._shell.get_submodule(name), partial(_take_rows, model.stored(f"{name}.weight"))
+            embedding.forward = partial(embed, embedding, read, dtype=model.compute_dtype)
             # Some models move the token ids to the device of the embedding's weight.
-            embedding.weight = nn.Parameter(torch.empty(0, 0, device=model.device), False)
+            embedding.weight = nn.Parameter(empty(0, 0), False)
         # transformers takes a model's device from its first parameter, which may be in a tower that is left empty.
         path = model.blocks[-1].split(".")
         for depth in range(len(path)):
             outer = self._shell.get_submodule(".".join(path[:depth]))
-            outer.register_parameter("_device_marker", nn.Parameter(torch.empty(0, device=model.device), False))
+            outer.register_parameter("_device_marker", nn.Parameter(empty(0), False))
         self._has_towers = False
         if model.includes_vision:
             self._load_towers()
@@ -191,7 +192,8 @@ class Walker:
             inputs = {"decoder_input_ids": inputs["input_ids"]}
         if extras and extras.keys() - {"token_type_ids"} and not self._has_towers:
             self._load_towers()
-        inputs |= extras or {}
+        for name, value in (extras or {}).items():
+            inputs[name] = value.to(self.model.compute_dtype) if value.is_floating_point() else value
         return self._shell(**{name: value.to(self.model.device) for name, value in inputs.items()}, use_cache=False)
 
     def _pad_token(self, samples: Batch) -> int:
@@ -228,7 +230,7 @@ class Walker:
             )
             if keep:
                 self._cached_slices[start] = rows
-            yield slice(start, start + step), rows.float()
+            yield slice(start, start + step), rows.to(self.model.compute_dtype)
 
 
 def load_block(model: Model, index: int, whole: bool = False) -> nn.Module:

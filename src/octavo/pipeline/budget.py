@@ -1,24 +1,28 @@
 """The error budget, `--max-kl`: move the fewest fused groups to W8A16, and then to float, for the budget to hold.
 
-The groups are ranked on one text, the moves are measured on a second, and verification reports on a third.
+The groups are ranked on one text, the moves are measured on a second, and verification reports on a third. No size is
+spent on KL that the original has in bfloat16, or that leaving layers in float does not measurably remove.
 """
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from decimal import ROUND_CEILING, Context
 from functools import cache, partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from octavo.checkpoint.store import Store
 from octavo.checkpoint.views import Transformed, transformed_view
+from octavo.data.tokens import Samples
 from octavo.errors import VerdictError
-from octavo.evaluation import divergence, scoring, sensitivity
+from octavo.evaluation import divergence, floor, intervals, scoring, sensitivity
 from octavo.families.layer_names import fused_group
 from octavo.formats.layout import Layer
 from octavo.manifest import Budget
+from octavo.models.bfloat16 import BFloat16Walker
 from octavo.models.cache_hooks import attention_of
 from octavo.models.model import Model, Substitute
 from octavo.models.walker import Walker
@@ -36,6 +40,8 @@ FLOAT = "float"
 MARGIN_ERRORS = 4
 # Two texts also differ as wholes, so the margin is at least this share of the KL.
 MIN_MARGIN = 0.15
+# A chat template's tokens are noise if the bfloat16 floor on them is this many times that on the other tokens.
+NOISY_TEMPLATE = 4
 
 # A fused group, and the scheme that it moves to or FLOAT.
 Move = tuple[str, str]
@@ -50,7 +56,7 @@ def cost(job: Job) -> float:
         2 * job.model.parameter_count(job.model.head or ""),
     )
     tries = 1 + math.log2(2 * _group_count(job))
-    searching = blocks + tries * (blocks * scoring.QUANTIZED_COST + heads)
+    searching = blocks * (1 + floor.rate(job.model)) + heads + tries * (blocks * scoring.QUANTIZED_COST + heads)
     return job.budget.ranking.count * (sensitivity.COST * blocks + heads) + job.budget.stopping.count * searching
 
 
@@ -69,38 +75,102 @@ def search(job: Job, work: Workspace, step: Step) -> Budget:
     blocks = [block_cache.open_block(work, index) for index in range(len(job.model.blocks))]
     original = Walker(job.original)
     expected = original.features(text.tokens, scoring.visitor(job.original, "original", 1, text, step))
-    moves: list[Move] = []
+
+    def by_token(walker: Walker, features: Tensor) -> Tensor:
+        kl = divergence.compare([original, walker], [expected, features], step)[1]["kl"]
+        return kl.cpu().nan_to_num(math.inf, math.inf)
+
+    floor_kl, counted = None, torch.ones(text.count, dtype=torch.bool)
+    # Engines compute in the checkpoint's dtype, and float16 and float32 are far closer to the original.
+    if job.model.dtype is torch.bfloat16:
+        rounded = floor.features(walker := BFloat16Walker(job.original), text, step)
+        if rounded is not None:
+            counted = _counted_tokens(text, of_bfloat16 := by_token(walker, rounded), limit)
+            floor_kl = float(of_bfloat16[counted].mean())
+    target, moves = max(limit, floor_kl or 0), list[Move]()
 
     @cache
-    def measure(count: int) -> tuple[float, float]:
-        """After the first `count` moves: the KL on the stopping text, and a likely upper bound for other text."""
+    def on_all_tokens(count: int) -> Tensor:
+        """Each token's KL after the first `count` moves."""
         walker = Walker(_mixed_model(apply(job, dict(moves[:count])), blocks))
         actual = walker.features(text.tokens, scoring.visitor(walker.model, "mix", scoring.QUANTIZED_COST, text, step))
-        by_token = divergence.compare([original, walker], [expected, actual], step)[1]["kl"].cpu()
-        kl = float(by_token.mean().nan_to_num(math.inf, math.inf))
-        return kl, kl + max(MIN_MARGIN * kl, MARGIN_ERRORS * float(by_token.std()) / math.sqrt(len(by_token)))
+        return by_token(walker, actual)
 
-    def holds(count: int) -> bool:
-        return measure(count)[1] <= limit
+    def measure(count: int) -> Tensor:
+        return on_all_tokens(count)[counted]
 
     count = 0
-    if not holds(0):
+    if not _upper_bound(measure(0)) <= target:
         moves = _ranked_moves(job, blocks, work, step)
-        if (best := measure(len(moves))[0]) > limit:
+        if (best := float(measure(len(moves)).mean())) > limit:
+            remark = f" The original in bfloat16 has {floor_kl:.3g}, which is also over it." if target > limit else ""
             raise VerdictError(
                 f"No mix reaches --max-kl {limit:g}. The best has a KL of {best:.3g}, with all but one group of layers "
-                f"in float. Raise the budget, or drop it{' or --kv-cache' if job.has_kv_scales else ''}."
+                f"in float.{remark} Raise the budget, or drop it{' or --kv-cache' if job.has_kv_scales else ''}."
             )
-        count = _first_that_holds(holds, len(moves))
+        count = _first_that_holds(lambda count: _upper_bound(measure(count)) <= target, len(moves))
+        free = sum(scheme != FLOAT for _, scheme in moves)  # These come first, and add no size.
+        lengths = [int(sample.sum()) for sample in counted.split(list(map(len, text.tokens)))]
+        if count > free and _within_noise((measure(free) - measure(count)).split(lengths)):
+            count, target = free, max(target, _upper_bound(measure(free)))
     return Budget(
         limit=limit,
         ranked_on=job.budget.ranking.sources[0],
         stopped_on=text.sources[0],
-        kl_before=min(measure(0)[0], 1e30),  # JSON has no infinity.
-        kl_after=measure(count)[0],
+        kl_before=min(float(on_all_tokens(0).mean()), 1e30),  # JSON has no infinity.
+        kl_after=float(on_all_tokens(count).mean()),
         groups=_group_count(job),
         moved=dict(moves[:count]),
+        content_only=not counted.all(),
+        floor=floor_kl,
+        raised_limit=_rounded_up(target) if target > limit else None,
     )
+
+
+def notes(outcome: Budget) -> list[str]:
+    """Where the search did not take the limit as it was given."""
+    found, flag = [], f"--max-kl {outcome.limit:g}"
+    if outcome.content_only:
+        found.append(
+            f"On the chat template's tokens, the original in bfloat16 is itself over {flag}, so the limit applies to "
+            "the other tokens."
+        )
+    if (floor_kl := outcome.floor or 0) > outcome.limit:
+        found.append(
+            f"{flag} is below the bfloat16 floor: the unquantized model has a KL of {floor_kl:.2g} in bfloat16. "
+            "No layer was moved to get below that."
+        )
+    if outcome.raised_limit and (floor_kl <= outcome.limit or outcome.raised_limit > _rounded_up(floor_kl)):
+        found.append("No layer was left in float for --max-kl, because that would not lower the KL measurably.")
+    if outcome.raised_limit:
+        found[-1] += f" The limit was raised to {outcome.raised_limit:g}."
+    return found
+
+
+def _counted_tokens(text: Samples, floor_kl: Tensor, limit: float) -> Tensor:
+    """All tokens, or all but a chat template's if bfloat16 is over the limit on those, and far worse than elsewhere."""
+    content = torch.tensor([keep for number in range(len(text.tokens)) for keep in text.predicts_content(number)])
+    is_noisy = floor_kl[~content].mean() > max(limit, NOISY_TEMPLATE * float(floor_kl[content].mean()))
+    return content if is_noisy else torch.ones_like(content)
+
+
+def _rounded_up(value: float) -> float:
+    """To two significant digits."""
+    return float(Context(2, ROUND_CEILING).create_decimal_from_float(value))
+
+
+def _upper_bound(by_token: Tensor) -> float:
+    """What the mean KL is likely to stay under on other text."""
+    kl = float(by_token.mean())
+    return kl + max(MIN_MARGIN * kl, MARGIN_ERRORS * float(by_token.std()) / math.sqrt(len(by_token)))
+
+
+def _within_noise(gains: Sequence[Tensor]) -> bool:
+    """Whether a gain in KL, paired by token, could be none at all. One that every sample shows is real."""
+    means = [sample.mean() for sample in gains if len(sample)]
+    if not all(mean.isfinite() for mean in means) or all(mean > 0 for mean in means):
+        return False
+    return float(torch.cat(list(gains)).mean()) <= (intervals.margin(gains) or 0)
 
 
 def _first_that_holds(holds: Callable[[int], bool], most: int) -> int:

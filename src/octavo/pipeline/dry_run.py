@@ -23,7 +23,8 @@ from octavo.checkpoint.source import Source, fetch
 from octavo.checkpoint.store import Store, Stored, hub_store, open_store
 from octavo.checkpoint.views import stored_fields
 from octavo.data.tokens import Samples, unwritten
-from octavo.evaluation import batching, divergence, quality
+from octavo.evaluation import batching, divergence, floor, quality
+from octavo.evaluation.scoring import QUANTIZED_COST
 from octavo.formats.format import ItemReader
 from octavo.formats.layout import Layer
 from octavo.formats.opening import download
@@ -246,6 +247,10 @@ def _batch_seconds(job: Job, samples: Samples, probes: dict[int, int]) -> float:
         with clock("head"):
             divergence.compare([walker, walker], [rows, rows], lambda *_: None)
         seconds += clock.seconds["head"] * samples.count / len(rows)
+    if floor.applies_to(model):
+        # The floor is not timed, but scaled from the original's share of the blocks' time and of the head's.
+        head = clock.seconds["head"] * samples.count / len(rows)
+        seconds += floor.rate(model) * ((seconds - head) / (1 + QUANTIZED_COST) + head / 2)
     return seconds
 
 

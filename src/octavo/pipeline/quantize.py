@@ -189,12 +189,13 @@ def _run(job: Job, work: Workspace, clock: Clock, hardware: str) -> Manifest | N
         verification = None
         if job.eval_set:
             with clock("verify"):
-                verification = require_sound(job, job.eval_set, work.model, step)
+                verification = require_sound(job, job.eval_set, work.model, outcome, step)
 
         step("Writing the card", 0)
         reports = list(filter(None, (block_cache.read_report(work, index) for index in range(len(job.block_keys)))))
         fields = report.quantization_fields(job, reports)
         fields |= {"budget": outcome, "verification": verification, "device": hardware}
+        fields["notes"] += budget.notes(outcome) if outcome else []
         return report.write_report(job, work.model, hashes, clock.seconds, **fields)
 
 

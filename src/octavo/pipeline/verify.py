@@ -10,7 +10,7 @@ from octavo.evaluation.engines import engine_name
 from octavo.evaluation.pairing import open_for_scoring
 from octavo.evaluation.scoring import EvalSet, built_in_eval_set
 from octavo.kernels import dispatch
-from octavo.manifest import Verification
+from octavo.manifest import Budget, Verification
 from octavo.models import architecture
 from octavo.models.model import Model
 from octavo.pipeline.job import Job
@@ -28,6 +28,7 @@ MAX_ADDED_WORD_ERRORS, UNDERSTANDS = 0.05, 0.5
 
 _NAMES = {
     "kl": "KL",
+    "content_kl": "KL without the chat template",
     "image_kl": "KL on images",
     "word_errors": "the word error rate",
     "cosine": "the mean cosine",
@@ -36,24 +37,25 @@ _NAMES = {
 }
 
 
-def require_sound(job: Job, eval_set: EvalSet, folder: Path, step: Step) -> Verification:
+def require_sound(job: Job, eval_set: EvalSet, folder: Path, budget: Budget | None, step: Step) -> Verification:
     try:
         written = open_for_scoring(locate(folder), job.format, job.model.kind, job.model.device)
         [figures] = quality.measure(job.original, [written], eval_set, step)
     except OctavoError as error:
         raise VerdictError(f"Verification failed: the files do not reload. {error}") from None
 
-    limits = {key: limit for key, limit in _limits(job).items() if figures.get(key) is not None}
+    limits = {key: limit for key, limit in _limits(budget).items() if figures.get(key) is not None}
     if job.model.takes_speech and (score := figures["accuracy"]).base_score < UNDERSTANDS:
         figures["word_errors"], limits["word_errors"] = score.score, round(score.base_score + MAX_ADDED_WORD_ERRORS, 3)
     failed = [key for key, limit in limits.items() if not _within(key, figures[key], limit)]
     if not failed:
         figures |= {"limit": next(iter(limits.values())), "logit_limit": limits.get("logit_error")}
+        figures["content_limit"] = limits.get("content_kl")
         figures["engine"] = engine_name(written)
         return Verification(text=eval_set.samples.sources[0], kernel=dispatch.kernel_name(written.device), **figures)
 
     name, value, limit = _NAMES[failed[0]], figures[failed[0]], limits[failed[0]]
-    failure = f"{name} is {value:.3g}, {'over' if value > limit else 'under'} the limit of {limit}"
+    failure = f"{name} is {value:.3g}, {'over' if value > limit else 'under'} the limit of {limit:.3g}"
     step("Looking for the worst block", 0)
     worst = layer_error.worst_block(job.model, written, eval_set.samples)
     worst_output = "not finite" if worst.error is None else f"off by {worst.error:.1%}"
@@ -68,7 +70,7 @@ def require_sound_graph(job: Job, written: Model) -> None:
     """For `convert`. A file that holds a graph could compute something else, even with the right weights."""
     eval_set = built_in_eval_set(job.model, architecture.tokenizer(job.model.source))
     [figures] = quality.measure(job.model, [written], eval_set, lambda *_: None)
-    for key, limit in _limits(job).items():
+    for key, limit in _limits(None).items():
         if figures.get(key) is not None and not _within(key, figures[key], limit):
             raise VerdictError(
                 f"In {engine_name(written)}, {_NAMES[key]} is {figures[key]:.3g} against the source's decoded weights, "
@@ -76,11 +78,11 @@ def require_sound_graph(job: Job, written: Model) -> None:
             )
 
 
-def _limits(job: Job) -> dict[str, float]:
+def _limits(budget: Budget | None) -> dict[str, float]:
     """For each figure that a kind of model may have."""
-    kl = job.recipe.max_kl or MAX_KL
-    return {
-        "kl": kl,
+    kl = (budget.raised_limit or budget.limit) if budget else MAX_KL
+    on_kl = {"kl": max(kl, MAX_KL), "content_kl": kl} if budget and budget.content_only else {"kl": kl}
+    return on_kl | {
         "image_kl": MAX_KL,
         "cosine": MIN_COSINE,
         "rank_agreement": MIN_RANK_AGREEMENT,
