@@ -70,7 +70,7 @@ def test_several_checkpoints_share_one_pass_of_the_original(checkpoint_copy, tex
     monkeypatch.setattr(quality.Walker, "features", lambda self, *rest: walked.append(self) or real(self, *rest))
     printed = json.loads(cli("eval", *folders, "--text", text, "--json").stdout)
     assert [entry["kl"] for entry in printed["results"]] == alone and alone[0] > alone[1] > 0
-    assert len(walked) == 3
+    assert len(walked) == 4  # The original also runs once in bfloat16.
 
 
 @pytest.mark.parametrize("choices", [{}, {"rotate": "r1r2"}, {"scheme": "fp8"}], ids=str)

@@ -9,9 +9,11 @@ from walking import opened
 
 import octavo
 from octavo import Recipe
-from octavo.evaluation import sensitivity
+from octavo.data import documents, tokens
+from octavo.evaluation import divergence, sensitivity
+from octavo.manifest import Budget
 from octavo.models.materialize import materialize
-from octavo.pipeline import loop
+from octavo.pipeline import loop, verify
 
 
 def kl_of(folder):
@@ -98,3 +100,58 @@ def test_an_unreachable_budget_gives_the_best_figure_and_keeps_the_work(cli, ori
 def test_the_budget_replaces_the_usual_gate(original, out, monkeypatch):
     monkeypatch.setattr("octavo.pipeline.verify.MAX_KL", 1e-9)
     assert octavo.quantize(original(), out, Recipe(samples=4, max_kl=5))["verification"]["limit"] == 5
+
+
+def test_a_limit_below_the_floor_is_not_chased(original, tmp_path, caplog):
+    """The same weights in float32 have no floor, because engines do not compute them in bfloat16."""
+    floor = octavo.quantize(original(), tmp_path / "free", Recipe(smooth=False, max_kl=5), verify=False)["budget"][
+        "floor"
+    ]
+    record, exact = (
+        octavo.quantize(original(), tmp_path / dtype, Recipe(smooth=False, max_kl=floor / 2, dtype=dtype))
+        for dtype in ("bfloat16", "float32")
+    )
+    assert floor <= record["budget"]["raised_limit"] == record["verification"]["limit"] < 1.1 * floor
+    assert "below the bfloat16 floor" in caplog.text and "below the bfloat16 floor" in record["card"]
+    assert exact["budget"]["floor"] is exact["budget"]["raised_limit"] is None
+    in_float = [list(one["layers"].values()).count("float") for one in (record, exact)]
+    assert in_float[0] < in_float[1]
+
+
+def with_noise(monkeypatch, noise):
+    """Adds `noise(walker, number of tokens)` to each token's KL."""
+    real = divergence.compare
+
+    def compare(walkers, features, *rest):
+        found = real(walkers, features, *rest)
+        for walker, figures in zip(walkers[1:], found[1:], strict=True):
+            figures["kl"] = figures["kl"] + noise(walker, len(figures["kl"]))
+        return found
+
+    monkeypatch.setattr(divergence, "compare", compare)
+
+
+def test_a_template_on_which_bfloat16_is_far_off_moves_nothing(original, quantized, out, monkeypatch):
+    limit, text = 2 * kl_of(quantized()), tokens.scoring(tiny.tokenizer(), 128, documents.BUDGET)
+    template = ~torch.tensor([keep for number in range(len(text.tokens)) for keep in text.predicts_content(number)])
+    with monkeypatch.context() as patch:
+        with_noise(patch, lambda walker, count: template * 0.5)
+        record = octavo.quantize(original(), out, Recipe(samples=6, max_kl=limit), verify=False)
+    budget = record["budget"]
+    assert budget["content_only"] and not budget["moved"] and budget["kl_after"] > limit > budget["floor"]
+    assert "applies to the other tokens" in record["card"]
+    assert verify._limits(Budget(**budget)).items() >= {"kl": verify.MAX_KL, "content_kl": limit}.items()
+
+
+def test_no_layer_stays_in_float_for_one_unlucky_token(original, quantized, out, monkeypatch):
+    def spike(walker, count):
+        """A router that flips on one token, as long as every layer is quantized."""
+        noise = torch.zeros(count)
+        noise[3] = 0.5 * (len(walker.model.substitutes) == 21)
+        return noise + torch.randn(count, generator=torch.Generator().manual_seed(len(walker.model.substitutes))) * 1e-4
+
+    limit = 2 * kl_of(quantized(scheme="w8a16"))
+    with_noise(monkeypatch, spike)
+    record = octavo.quantize(original(), out, Recipe(scheme="w8a16", max_kl=limit), verify=False)
+    assert not record["budget"]["moved"] and record["budget"]["raised_limit"] > limit
+    assert "would not lower the KL measurably" in record["card"]

@@ -371,6 +371,12 @@ def test_the_pretend_gpu_catches_a_tensor_left_behind(card, source, out, monkeyp
 
 
 @pytest.mark.parametrize("model_type", ["llama", "granitemoe"])
+def test_the_floor_is_that_of_the_cpu(original, tmp_path, model_type):
+    on_cpu, on_gpu = (record["verification"] for record in both(original(model_type), tmp_path, scheme="w8a16"))
+    assert on_gpu["kl_floor"] == pytest.approx(on_cpu["kl_floor"], rel=0.5)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "granitemoe"])
 def test_the_model_writes_its_calibration_text(original, tmp_path, model_type):
     on_cpu, on_gpu = both(original(model_type), tmp_path, calib="self:3", seq_len=32)
     assert on_gpu["calibration"][0]["tokens"] == 96
