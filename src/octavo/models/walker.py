@@ -209,7 +209,8 @@ class Walker:
         return token
 
     def _project(self, features: Tensor) -> Tensor:
-        head = self._shell.get_submodule(self.model.head or "")
+        # Mamba casts its features to the dtype of the head's weight, which is only a placeholder here.
+        head, features = self._shell.get_submodule(self.model.head or ""), features.to(self.model.compute_dtype)
         if not self._head_is_linear:
             return type(head).forward(head, features)
         logits = features.new_empty(len(features), self.model.head_rows)

@@ -121,9 +121,9 @@ class Sampler:
         # A token that stands for an image or a sound is an error without one.
         names = (f"{medium}_token_{suffix}" for medium in ("image", "video", "audio") for suffix in ("id", "index"))
         media = (getattr(model.skeleton.config, name, None) for name in names)
-        banned = {token for token in media if isinstance(token, int) and 0 <= token < model.head_rows}
+        banned = {token for token in media if isinstance(token, int)}
         banned |= set(range(len(prompter.tokenizer), model.head_rows))
-        self._banned = torch.tensor(sorted(banned), dtype=torch.long).to(model.device)
+        self._banned = torch.tensor([token in banned for token in range(model.head_rows)]).to(model.device)
 
     def write(self, numbers: range, step: Step) -> list[list[int]]:
         """These samples, as one batch. `step` is given the number of tokens."""
@@ -151,7 +151,7 @@ class Sampler:
 
     def _draw(self, logits: Tensor, uniform: list[float]) -> list[int]:
         """By inverting each row's distribution, so that a sample's random numbers are its own on any device."""
-        logits = logits.index_fill_(1, self._banned, -torch.inf)
+        logits = logits.masked_fill_(self._banned[: logits.shape[1]], -torch.inf)  # Some models drop the head's padding.
         weights = (logits - logits.amax(1, keepdim=True)).exp_()
         cumulative = weights.masked_fill_(weights < MIN_P, 0).cumsum_(1)
         if not cumulative[:, -1].isfinite().all():
