@@ -7,10 +7,13 @@ from typing import Literal, Self, TypeVar
 from pydantic import BaseModel
 
 BUILT_IN, BUILT_IN_IMAGES, BUILT_IN_SPEECH = "built-in", "built-in images", "built-in speech"
+# The source that is recorded for `--calib self`. Its hash is that of the built-in prompts.
+MODEL_WRITTEN = "model-written"
 BUILT_IN_TITLES = {
     BUILT_IN: "Octavo's built-in text (model-written)",
     BUILT_IN_IMAGES: "Octavo's built-in images (drawn by a program)",
     BUILT_IN_SPEECH: "Octavo's built-in speech (synthetic)",
+    MODEL_WRITTEN: "The original's own answers to Octavo's prompts (model-written)",
 }
 WORD_ERROR_RATE = "word error rate"
 
@@ -57,7 +60,18 @@ class Score(BaseModel):
     flipped: float | None = None
 
 
-class Quality(Measurement):
+class KlContext(BaseModel):
+    """What a generator's mean KL divergence is read against. The first release recorded none of it."""
+
+    kl_interval: tuple[float, float] | None = None  # 95% confidence, between samples
+    kl_floor: float | None = None  # of the original in bfloat16 against itself in float32, on the same tokens
+    # The same three without the predictions of a chat template's own tokens, if the text has any.
+    content_kl: float | None = None
+    content_kl_interval: tuple[float, float] | None = None
+    content_kl_floor: float | None = None
+
+
+class Quality(KlContext, Measurement):
     texts: list[Text]
     overlap: bool = False  # whether the texts overlap the calibration data
     # For generators. The KL divergence is from the original to the checkpoint, in nats per token.

@@ -49,11 +49,13 @@ def render(tokenizer: PreTrainedTokenizerBase, chat: Chat) -> Rendered:
     return Rendered(text, as_text, _unprinted_fields(chat, text))
 
 
-def apply(tokenizer: PreTrainedTokenizerBase, chat: Chat, add_generation_prompt: bool = False) -> str:
+def apply(
+    tokenizer: PreTrainedTokenizerBase, chat: Chat, add_generation_prompt: bool = False, today: bool = False
+) -> str:
     tools = cast(Any, chat.tools or None)
     try:
         template = tokenizer.get_chat_template(tools=tools)
-        if not add_generation_prompt:
+        if not today:
             # Some templates print today's date, which would change the samples from one day to the next.
             template = _TODAY.sub(lambda call: json.dumps(date(2025, 1, 1).strftime(call[2])), template)
         text = tokenizer.apply_chat_template(
@@ -65,6 +67,21 @@ def apply(tokenizer: PreTrainedTokenizerBase, chat: Chat, add_generation_prompt:
             "repair the template."
         ) from None
     return replace_surrogates(cast(str, text))
+
+
+def own_positions(tokenizer: PreTrainedTokenizerBase, text: str, messages: Messages) -> frozenset[int]:
+    """Which tokens of a rendered chat are no part of a message's content. Empty if that cannot be told."""
+    if not tokenizer.is_fast:
+        return frozenset()
+    in_content, end = bytearray(len(text)), len(text)
+    # The search runs backwards, because a short message such as "a" may also occur in the template's preamble.
+    for content in (message["content"].strip() for message in reversed(messages)):
+        if (end := text.rfind(content, 0, end)) < 0:
+            return frozenset()
+        in_content[end : end + len(content)] = b"\1" * len(content)
+    spans = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)["offset_mapping"]
+    # Some tokenizers give a space an empty span.
+    return frozenset(at for at, (start, stop) in enumerate(spans) if not any(in_content[start : max(stop, start + 1)]))
 
 
 def _render_inlined(tokenizer: PreTrainedTokenizerBase, chat: Chat, parts: list[str]) -> Rendered:

@@ -5,7 +5,7 @@ import heapq
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import islice, takewhile
+from itertools import accumulate, islice, takewhile
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,12 +17,13 @@ from transformers import PreTrainedTokenizerBase
 from octavo.data import drawings, seq2seq, sources
 from octavo.data.documents import CLASSIFYING, SCORING, SPEECH, documents
 from octavo.data.encoding import CHARACTERS_PER_TOKEN, Encoded, Encoder, Media
+from octavo.data.prompting import Prompter
 from octavo.data.read_context import AS_TEXT, COLUMNS_FLAGS, LEFT_OUT, NO_COLUMNS, ReadContext, join_names, quoted
 from octavo.data.sources import TextSource
 from octavo.data.vision import VisionEncoder
 from octavo.errors import OctavoError
 from octavo.recipe import Recipe
-from octavo.results import BUILT_IN, BUILT_IN_IMAGES, BUILT_IN_SPEECH, Text
+from octavo.results import BUILT_IN, BUILT_IN_IMAGES, BUILT_IN_SPEECH, MODEL_WRITTEN, Text
 from octavo.util.files import sha256
 
 T = TypeVar("T")
@@ -38,6 +39,7 @@ class Samples:
     notes: tuple[str, ...] = ()  # for the user, on how the files were read; they name no local folders
     media: list[Media | None] | None = None
     labels: tuple[object, ...] = ()  # each sample's label or expected output as the file has it, or None
+    template: tuple[frozenset[int], ...] = ()  # for each sample, the positions of a chat template's own tokens
 
     @property
     def count(self) -> int:
@@ -46,7 +48,9 @@ class Samples:
     def __add__(self, other: "Samples") -> "Samples":
         """For a generator's samples, which have no types or labels."""
         media = [item for part in (self, other) for item in part.media or [None] * len(part.tokens)]
-        return Samples(self.tokens + other.tokens, self.sources + other.sources, None, self.notes + other.notes, media)
+        template = tuple(item for part in (self, other) for item in part.template or [frozenset()] * len(part.tokens))
+        notes = self.notes + other.notes
+        return Samples(self.tokens + other.tokens, self.sources + other.sources, None, notes, media, template=template)
 
     def has_images(self, number: int) -> bool:
         media = self.media[number] if self.media else None
@@ -58,11 +62,19 @@ class Samples:
         placeholders = media.placeholders if media else frozenset()
         return [placeholders.isdisjoint(ids[position : position + 2]) for position in range(len(ids))]
 
+    def predicts_content(self, number: int) -> list[bool]:
+        """For each scored token, whether the next one is text. In use, a chat template's tokens are given."""
+        template = self.template[number] if self.template else frozenset()
+        scored = (position for position, counts in enumerate(self.scored(number)) if counts)
+        last = len(self.tokens[number]) - 1
+        return [min(position + 1, last) not in template for position in scored]
+
     def subset(self, numbers: Iterable[int]) -> "Samples":
         numbers = list(numbers)
         types = [self.types[number] for number in numbers] if self.types else None
         media = [self.media[number] for number in numbers] if self.media else None
-        return Samples([self.tokens[number] for number in numbers], [], types, media=media)
+        template = tuple(self.template[number] for number in numbers) if self.template else ()
+        return Samples([self.tokens[number] for number in numbers], [], types, media=media, template=template)
 
     def extra_inputs(self) -> dict[str, Tensor]:
         """The model's arguments for these samples as one batch, besides their tokens and their mask."""
@@ -76,9 +88,16 @@ class Samples:
 
 
 def calibration(recipe: Recipe, encoder: Encoder) -> Samples:
+    """Samples that the model is to write are placeholders, until `with_written` replaces them."""
     text_sources = sources.mix(recipe)
+    placeholders = map(Prompter(encoder, recipe.seed).placeholder, range(sum(text.count for text in text_sources)))
     encoded, descriptions, notes = [], [], []
     for source, columns in zip(text_sources, sources.columns_of_each(text_sources, recipe.calib_columns), strict=True):
+        if source.name == MODEL_WRITTEN:
+            drawn = list(map(Encoded, islice(placeholders, source.count)))
+            encoded += drawn
+            descriptions.append(_describe(source, source.file_hash(), drawn).model_copy(update={"tokens_sha256": ""}))
+            continue
         drawn, description, context = draw(source, recipe.seed, encoder, columns)
         if not columns and source.has_records:
             context.note(NO_COLUMNS, map(quoted, recipe.calib_columns))
@@ -86,6 +105,21 @@ def calibration(recipe: Recipe, encoder: Encoder) -> Samples:
         descriptions.append(description)
         notes += context.notes(source.label)
     return replace(to_samples(encoded, descriptions), notes=tuple(dict.fromkeys(notes)))
+
+
+def unwritten(samples: Samples) -> int:
+    """How many of the samples the model is to write."""
+    return sum(text.samples for text in samples.sources if text.source == MODEL_WRITTEN)
+
+
+def with_written(samples: Samples, written: list[list[int]]) -> Samples:
+    ids, texts, remaining = list(samples.tokens), [], iter(written)
+    for text, stop in zip(samples.sources, accumulate(text.samples for text in samples.sources), strict=True):
+        if text.source == MODEL_WRITTEN:
+            ids[stop - text.samples : stop] = own = list(islice(remaining, text.samples))
+            text = text.model_copy(update={"tokens_sha256": _tokens_hash(own)})
+        texts.append(text)
+    return replace(samples, tokens=ids, sources=texts)
 
 
 def scoring(tokenizer: PreTrainedTokenizerBase, context: int, path: Path = SCORING, count: int = 1000) -> Samples:
@@ -173,15 +207,20 @@ def _describe(source: TextSource, digest: str, encoded: list[Encoded]) -> Text:
         samples=len(ids),
         cut=sum(item.cut for item in encoded),
         tokens=sum(map(len, ids)),
-        tokens_sha256=hashlib.sha256(str(ids).encode()).hexdigest(),
+        tokens_sha256=_tokens_hash(ids),
     )
+
+
+def _tokens_hash(ids: list[list[int]]) -> str:
+    return hashlib.sha256(str(ids).encode()).hexdigest()
 
 
 def to_samples(encoded: list[Encoded], texts: list[Text]) -> Samples:
     paired = any(item.types for item in encoded)
     types = [item.types or [0] * len(item.ids) for item in encoded] if paired else None
     media, labels = [item.media for item in encoded], tuple(item.label for item in encoded)
-    return Samples([item.ids for item in encoded], texts, types, media=media if any(media) else None, labels=labels)
+    ids, template = [item.ids for item in encoded], tuple(item.template for item in encoded)
+    return Samples(ids, texts, types, media=media if any(media) else None, labels=labels, template=template)
 
 
 def _random_subset(items: Iterable[T], count: int, rng: random.Random) -> list[T]:

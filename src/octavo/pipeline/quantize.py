@@ -20,7 +20,18 @@ from octavo.evaluation import generation, quality
 from octavo.formats.opening import download
 from octavo.kernels import dispatch
 from octavo.manifest import Budget, Manifest
-from octavo.pipeline import block_cache, budget, coverage, estimate, loop, output, report, schedule, writing
+from octavo.pipeline import (
+    block_cache,
+    budget,
+    coverage,
+    estimate,
+    loop,
+    output,
+    report,
+    schedule,
+    self_calibration,
+    writing,
+)
 from octavo.pipeline.destination import check_output
 from octavo.pipeline.dry_run import forecast, synthetic_weights
 from octavo.pipeline.job import Job, identity
@@ -137,6 +148,9 @@ def _describe_devices(device: torch.device, world: World) -> str:
 def _run(job: Job, work: Workspace, clock: Clock, hardware: str) -> Manifest | None:
     """Only rank 0 searches under the budget, verifies and writes the report, so only it returns a manifest."""
     world = work.world
+    if job.prompter:
+        with clock("generate"):
+            job = self_calibration.with_own_text(job, work)
     pending, unwritten, must_search = world.on_main(partial(_remaining_work, job, work))
     shards = [shard for shard in job.shards if shard.file in unwritten]
     # Shards without blocks are written before the block loop: that is quick, and a fault in them then shows early.
@@ -175,12 +189,13 @@ def _run(job: Job, work: Workspace, clock: Clock, hardware: str) -> Manifest | N
         verification = None
         if job.eval_set:
             with clock("verify"):
-                verification = require_sound(job, job.eval_set, work.model, step)
+                verification = require_sound(job, job.eval_set, work.model, outcome, step)
 
         step("Writing the card", 0)
         reports = list(filter(None, (block_cache.read_report(work, index) for index in range(len(job.block_keys)))))
         fields = report.quantization_fields(job, reports)
         fields |= {"budget": outcome, "verification": verification, "device": hardware}
+        fields["notes"] += budget.notes(outcome) if outcome else []
         return report.write_report(job, work.model, hashes, clock.seconds, **fields)
 
 
