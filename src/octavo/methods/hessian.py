@@ -11,6 +11,9 @@ from octavo.methods.observers import ActivationStats
 
 # The shares of the mean diagonal that are added to the diagonal. They are tried in turn until the factoring succeeds.
 DAMPING = 0.01, 0.1, 1.0
+# The diagonal is also multiplied by one plus this. Much of the correlation between channels belongs to the subject of
+# the calibration text, and error that cancels on that subject adds up on others.
+SHRINKAGE = 0.5
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,8 @@ def _attempt(stats: ActivationStats, damping: float) -> tuple[Factor, Tensor]:
     hessian = stats.hessian
     assert hessian is not None
     ascending = hessian.diagonal().argsort(stable=True)
-    # Few tokens leave most directions unobserved, and error that is pushed into those does not cancel. So the fewer
-    # the tokens, the more the diagonal counts.
-    shrinkage = min(1.0, (len(hessian) / stats.tokens) ** 2)
+    # Few tokens leave most directions unobserved, and error that is pushed into those does not cancel either.
+    shrinkage = min(1.0, SHRINKAGE + (len(hessian) / stats.tokens) ** 2)
     # Indexing both axes at once would make a GPU build two int64 matrices of the Hessian's size.
     damped = hessian.index_select(0, ascending).index_select(1, ascending)
     damped.diagonal().add_(damping * hessian.diagonal().mean()).mul_(1 + shrinkage)
