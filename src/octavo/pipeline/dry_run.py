@@ -193,7 +193,7 @@ def _seconds_per_written_byte(scratch: Path) -> float:
 
 
 def _sampling_seconds(job: Job, probes: dict[int, int]) -> float:
-    """One step of decoding is timed, without a cache. The head is taken to be as fast per weight as the blocks."""
+    """One step of decoding is timed in parts. The head is taken to be as fast per weight as the blocks."""
     assert job.calibration and job.prompter
     model, clock = sampling.rounded_copy(job.original), Clock(partial(devices.synchronize, job.model.device))
     count, length = unwritten(job.calibration), job.prompter.length
@@ -214,7 +214,14 @@ def _sampling_seconds(job: Job, probes: dict[int, int]) -> float:
         for stage in ("round", "step")
     )
     head_share = model.parameter_count(model.head or "") / sum(map(model.active_parameters, model.blocks))
-    return rounding + step * (1 + head_share) * length * count / rows
+    logits, cache = (torch.ones(size, device=model.device) for size in ((rows, model.vocab_size), [PROBE_BYTES // 4]))
+    with clock("draw"):
+        sampling.draw(logits, [0.5] * rows)
+    with clock("cache"):
+        cache.dot(cache)
+    # Attention reads half the final cache on average, and transformers passes over the logits as often as we do.
+    reading = clock.seconds["cache"] * rows * length / 2 * sampling.cache_bytes_per_token(model) / PROBE_BYTES
+    return rounding + (step * (1 + head_share) + 2 * clock.seconds["draw"] + reading) * length * count / rows
 
 
 def _scoring_seconds(job: Job, samples: Samples, probes: dict[int, int]) -> float:

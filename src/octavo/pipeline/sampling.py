@@ -58,7 +58,7 @@ def memory(model: Model) -> int:
     in_float32 = sum(count for key, count in others.items() if key not in tables) - in_8_bits
     weights = in_8_bits + 4 * in_float32 + sum(model.store[key].nbytes for key in tables)
     # The cache has spare room and is copied as it grows, and each step holds a few float32 copies of the logits.
-    working = _batch_tokens(model) * _cache_bytes_per_token(model) * 3 // 2 + 24 * MAX_BATCH * model.vocab_size
+    working = _batch_tokens(model) * cache_bytes_per_token(model) * 3 // 2 + 24 * MAX_BATCH * model.vocab_size
     return weights + max(working, 2 * max((stored.nbytes for stored in rounded), default=0))
 
 
@@ -69,10 +69,10 @@ def _rounded_layers(model: Model) -> list[str]:
 
 def _batch_tokens(model: Model) -> int:
     room = max(CACHE_BYTES, model.parameter_count("") // 4)
-    return min(MAX_BATCH * LENGTH, room // _cache_bytes_per_token(model))
+    return min(MAX_BATCH * LENGTH, room // cache_bytes_per_token(model))
 
 
-def _cache_bytes_per_token(model: Model) -> int:
+def cache_bytes_per_token(model: Model) -> int:
     """A block whose keys and values have no projections of their own counts as full multi-head attention."""
 
     def width(block: str) -> int:
@@ -150,11 +150,15 @@ class Sampler:
         return [sample.tokens for sample in samples]
 
     def _draw(self, logits: Tensor, uniform: list[float]) -> list[int]:
-        """By inverting each row's distribution, so that a sample's random numbers are its own on any device."""
-        logits = logits.masked_fill_(self._banned[: logits.shape[1]], -torch.inf)  # Some models drop the head's padding.
-        weights = (logits - logits.amax(1, keepdim=True)).exp_()
-        cumulative = weights.masked_fill_(weights < MIN_P, 0).cumsum_(1)
-        if not cumulative[:, -1].isfinite().all():
+        if not logits.amax(1).isfinite().all():
             raise SourceError(f"The predictions of {self._model.source.name} are not finite. Check its weights.")
-        targets = (1 - torch.tensor(uniform, dtype=torch.float64)).float().to(logits.device) * cumulative[:, -1]
-        return cast(list[int], torch.searchsorted(cumulative, targets[:, None])[:, 0].tolist())
+        # Some models drop the logits of the head's padding.
+        return draw(logits.masked_fill_(self._banned[: logits.shape[1]], -torch.inf), uniform)
+
+
+def draw(logits: Tensor, uniform: list[float]) -> list[int]:
+    """A token for each row, by inverting its distribution, so that a sample's random numbers are its own."""
+    weights = (logits - logits.amax(1, keepdim=True)).exp_()
+    cumulative = weights.masked_fill_(weights < MIN_P, 0).cumsum_(1)
+    targets = (1 - torch.tensor(uniform, dtype=torch.float64)).float().to(logits.device) * cumulative[:, -1]
+    return cast(list[int], torch.searchsorted(cumulative, targets[:, None])[:, 0].tolist())
