@@ -14,6 +14,7 @@ from octavo.models.model import Model
 from octavo.pipeline import data_free, gpu_target
 from octavo.pipeline.resolve import needs_data, resolve
 from octavo.recipe import TARGET_KEYS, Recipe, split_count
+from octavo.results import MODEL_WRITTEN
 from octavo.util.files import local_path
 
 
@@ -64,6 +65,12 @@ def examine(
         return
     for entry, data in zip(requested.calib, manifest.calibration, strict=False):
         name = split_count(entry)[0]
+        if name == sources.SELF and not local_path(name).exists():
+            if data.source != MODEL_WRITTEN:
+                yield differs(
+                    "The recipe has the model write its own text, but it was calibrated on a file named self."
+                )
+            continue
         if name != sources.BUILT_IN and not local_path(name).exists():
             message = f"{name} is not a file here, so only its name and count were compared."
             yield Finding("text-not-compared", "warning", message, "Put it beside the recipe to compare its hash.")

@@ -143,10 +143,7 @@ def _quality_rows(verification: dict[str, Any] | None) -> dict[str, str]:
             quality = "{top1:.1%} of predictions keep their label, with KL divergence {kl:.4f} (limit {limit})"
             templates = {"Quality": quality} | templates
     elif verification["kl"] is not None:
-        templates = {
-            "Quality": "KL divergence {kl:.4f} from the original (limit {limit})",
-            "Top-1": "{top1:.1%} agreement over {text[tokens]:,} tokens",
-        }
+        templates = printing.kl_rows(verification) | {"Top-1": "{top1:.1%} agreement over {text[tokens]:,} tokens"}
         if verification["image_kl"] is not None:
             templates["Images"] = "KL divergence {image_kl:.4f} on answers about images (limit {limit})"
         if verification["same_output"] is not None:
