@@ -37,6 +37,12 @@ Count = Annotated[int, Field(gt=0, lt=2**31)]
 TUNING_STEPS = 200
 # The keys that describe the deployment target. They choose other keys' defaults, and change nothing else in the result.
 TARGET_KEYS = "gpu", "tp", "vllm"
+# The keys whose default each preset may choose.
+PRESET_KEYS = {
+    "fast": ("samples",),
+    "default": ("scales",),
+    "best": ("scales", "method", "calib", "rotate", "asymmetric", "group_size"),
+}
 # Other tools write this group size to mean one scale for each channel.
 _PER_CHANNEL = -1, "-1"
 _ALIASES: dict[str, dict[str, str | None]] = {
@@ -53,6 +59,7 @@ class Recipe(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
+    preset: Literal["fast", "default", "best"] = "default"  # chooses those of PRESET_KEYS that are not given
     scheme: SchemeName = "w8a8"
     method: MethodName = "rtn"
     format: FormatName = "compressed-tensors"
@@ -106,7 +113,9 @@ class Recipe(BaseModel):
     def _number_as_name(cls, value: object) -> object:
         return str(value) if isinstance(value, int) else value
 
-    @field_validator("scheme", "method", "format", "dtype", "scales", "rotate", "kv_cache", "kind", mode="before")
+    @field_validator(
+        "preset", "scheme", "method", "format", "dtype", "scales", "rotate", "kv_cache", "kind", mode="before"
+    )
     @classmethod
     def _any_spelling(cls, value: object, info: ValidationInfo) -> object:
         if info.field_name == "dtype" and value is not None:
@@ -182,8 +191,9 @@ def scheme_of(recipe: Recipe) -> Scheme:
 
 
 def dependent_keys(recipe: Recipe) -> set[str]:
-    """The keys whose default is chosen by the recipe's format or GPU."""
-    return {*FORMATS[recipe.format].defaults, *(("scheme", "format", "dtype") if recipe.gpu else ())}
+    """The keys whose default is chosen by the recipe's format, scheme or GPU."""
+    from_gpu = ("scheme", "format", "dtype") if recipe.gpu else ()
+    return {*FORMATS[recipe.format].defaults, *from_gpu, *(("scales",) if scheme_of(recipe).is_fp8 else ())}
 
 
 def split_count(entry: str) -> tuple[str, int | None]:

@@ -62,7 +62,8 @@ def _recorded_items(path: Path) -> list[tuple[Any, Any]]:
     if not isinstance(recipe, dict):
         raise OctavoError(f"{path} records no recipe. Give the {MANIFEST} of a model that Octavo quantized, or YAML.")
     # A recorded null means the source's dtype. If it were left unset, one would be chosen for the format or the GPU.
-    return list((recipe | {"dtype": recipe.get("dtype") or "auto"}).items())
+    # The preset's choices are all on record, and it must not fill in the other nulls either.
+    return list((recipe | {"dtype": recipe.get("dtype") or "auto", "preset": None}).items())
 
 
 def _yaml_items(path: Path) -> list[tuple[Any, Any]]:

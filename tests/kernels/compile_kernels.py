@@ -38,7 +38,7 @@ def compile_launch(kernel, *args, grid, warmup, **kwargs):
 
 
 JITFunction.run = compile_launch
-for fp8, dtype in (False, torch.bfloat16), (True, torch.float32):
+for fp8 in False, True:
     gptq_triton.solve(*torch.empty(2, 128, 64), torch.empty(128, 128), fp8, *torch.empty(2, 128, 64))
 for scheme, dtype in (W8A8, torch.bfloat16), (W8A8_ASYMMETRIC, torch.float16), (FP8, torch.float32):
     triton_matmul.quantize_rows(torch.empty(3, 4096, dtype=dtype), torch.ones(1) if scheme.is_fp8 else None, scheme)

@@ -25,7 +25,7 @@ def textbook(weight, scales, scheme, hessian, tokens):
     k = len(hessian)
     order = hessian.diagonal().argsort(descending=True)
     h = hessian.double()[order][:, order]
-    h.diagonal().add_(0.01 * h.diagonal().mean()).mul_(1 + (k / tokens) ** 2)
+    h.diagonal().add_(0.01 * h.diagonal().mean()).mul_(1.5 + (k / tokens) ** 2)
     inverse = torch.linalg.cholesky(torch.linalg.inv(h), upper=True)
     w, steps = weight.double()[:, order], scales.double().repeat_interleave(k // scales.shape[1], 1)[:, order]
     codes = torch.empty_like(w)

@@ -115,13 +115,17 @@ def _commands(manifest: Manifest, original: str) -> list[list[str]]:
 
 
 def _flags(recipe: Recipe) -> list[str]:
-    """A flag is left out only if its value is the default whatever the other flags say."""
+    """A flag is left out only if its value is the default whatever the other flags say.
+
+    A preset is spelt out, because a later release may choose differently.
+    """
     flags = ["--scheme", recipe.scheme, "--smooth" if recipe.smooth else "--no-smooth"]
-    keys = {*recipe.model_dump(exclude_defaults=True), *dependent_keys(recipe)} - {"scheme", "smooth", "max_memory"}
+    keys = {*recipe.model_dump(exclude_defaults=True), *dependent_keys(recipe)}
+    keys -= {"preset", "scheme", "smooth", "max_memory"}
     for key, value in recipe.model_dump(include=keys).items():
         flag = f"--{key.replace('_', '-')}"
-        if value is True:
-            flags.append(flag)
+        if isinstance(value, bool):
+            flags.append(flag if value else f"--no-{flag[2:]}")
         elif key == "calib_columns":
             flags += [flag, ",".join(value)]
         elif isinstance(value, tuple):

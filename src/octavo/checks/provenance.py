@@ -13,7 +13,7 @@ from octavo.manifest import MANIFEST
 from octavo.models.model import Model
 from octavo.pipeline import data_free, gpu_target
 from octavo.pipeline.resolve import needs_data, resolve
-from octavo.recipe import TARGET_KEYS, Recipe, split_count
+from octavo.recipe import PRESET_KEYS, TARGET_KEYS, Recipe, scheme_of, split_count
 from octavo.results import MODEL_WRITTEN
 from octavo.util.files import local_path
 
@@ -36,6 +36,13 @@ def examine(
         return
     recorded, requested = manifest.recipe, _resolved(source, model, recipe)
     skipped = {"calib", "max_memory", *TARGET_KEYS}
+    if recipe.preset == recorded.preset:  # What a preset chooses depends on the machine and the release.
+        left_open = set(PRESET_KEYS[recipe.preset]) - recipe.model_fields_set
+        if recipe.preset == "default" and not scheme_of(requested).is_fp8:
+            left_open = set()
+        requested = requested.model_copy(update=recorded.model_dump(include=left_open))
+    elif recipe.preset == "default":  # A preset's result can also be spelt out, key by key.
+        skipped.add("preset")
     if manifest.conversion:
         skipped |= {"format", "dtype"}  # Converting changes these, and leaves the quantized values as they are.
     if manifest.source.quantized:  # What the recipe leaves open may have come from the source.
@@ -48,8 +55,8 @@ def examine(
         skipped |= {"method", "scales", "steps"}
     for key in Recipe.model_fields:
         wanted, actual = getattr(requested, key), getattr(recorded, key)
-        left_open = wanted is None and key in ("smooth", "kind", "steps")
-        if wanted != actual and key not in skipped and not left_open:
+        is_open = wanted is None and key in ("smooth", "kind", "steps")
+        if wanted != actual and key not in skipped and not is_open:
             yield differs(f"The recipe has {key}: {_as_yaml(wanted)}, but it was made with {_as_yaml(actual)}.")
     # A folder may have moved, so only the last part of its path is compared.
     if origin and PurePath(origin.partition("@")[0]).name != PurePath(manifest.source.name).name:

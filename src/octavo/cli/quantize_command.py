@@ -19,9 +19,12 @@ RESULT, METHOD, CALIBRATION, HARDWARE = "Result", "Method", "Calibration", "Hard
 SCHEME_HELP = " ".join(f"{name} has {scheme.describe()}." for name, scheme in SCHEMES.items())
 METHOD_HELP = ", ".join(f"{name} ({entry.title})" for name, entry in METHODS.items())
 FORMAT_HELP = f"One of {', '.join(WRITTEN_FORMATS)}. Default: the first."
+PRESET_HELP = "How much time to spend on accuracy. It chooses the methods that no other flag gives."
 GROUP_HELP = "With w8a16 or fp8, give every N weights a scale. With fp8-block, use blocks of N by N."
 ASYMMETRIC_HELP = "With w8a8, give each token's activations a zero point. vLLM uses it, but SGLang ignores it."
 INCLUDE_HELP = "Also quantize the head, the embeddings, the MTP layers (mtp) or the vision tower (vision). Repeatable."
+SCALES_HELP = "How weight scales are chosen. Default: mse for fp8, and otherwise minmax."
+CALIB_HELP = "A file, a folder, a Hub dataset, or self for text that the model writes. Repeatable."
 SMOOTH_HELP = "Move activation outliers into the weights, as SmoothQuant does. Default: on for w8a8."
 ROTATE_HELP = "Rotate the residual stream (R1) and the attention values (R2), as QuaRot and SpinQuant do."
 MAX_KL_HELP = "Move the most sensitive layers to w8a16, then to float, until the KL divergence is under X."
@@ -37,6 +40,7 @@ def quantize(
     model: Annotated[str | None, Argument(metavar="MODEL", help="A folder, a Hub id, or id@revision.")] = None,
     out: Annotated[str | None, options.OUT] = None,
     recipe: Annotated[str | None, flag("FILE", "A YAML file with any of these options. Flags override it.")] = None,
+    preset: Annotated[str | None, flag("fast|default|best", PRESET_HELP)] = None,
     scheme: Annotated[str | None, flag("NAME", f"{SCHEME_HELP} Default: w8a8, if the format has it.", RESULT)] = None,
     group_size: Annotated[int | None, flag("N", GROUP_HELP, RESULT)] = None,
     static: Annotated[bool | None, switch("static", "Calibrate one activation scale for each layer.", RESULT)] = None,
@@ -53,13 +57,11 @@ def quantize(
         str | None, flag("KIND", "One of generator, embedder, reranker, classifier. Default: detected.", RESULT)
     ] = None,
     method: Annotated[str | None, flag("NAME", f"One of {METHOD_HELP}. Default: the first.", METHOD)] = None,
-    scales: Annotated[str | None, flag("minmax|mse", "How weight scales are chosen. Default: minmax.", METHOD)] = None,
+    scales: Annotated[str | None, flag("minmax|mse", SCALES_HELP, METHOD)] = None,
     steps: Annotated[int | None, flag("N", "AutoRound's tuning steps for each block. Default: 200.", METHOD)] = None,
     smooth: Annotated[bool | None, switch("smooth", SMOOTH_HELP, METHOD)] = None,
     rotate: Annotated[str | None, flag("r1r2|r2|none", ROTATE_HELP, METHOD)] = None,
-    calib: Annotated[
-        list[str] | None, flag("SOURCE[:COUNT]", "A file, a folder or a Hub dataset. Repeatable.", CALIBRATION)
-    ] = None,
+    calib: Annotated[list[str] | None, flag("SOURCE[:COUNT]", CALIB_HELP, CALIBRATION)] = None,
     calib_columns: Annotated[str | None, flag("A,B", options.COLUMNS_HELP, CALIBRATION)] = None,
     samples: Annotated[int | None, flag("N", "Use at most N samples. Default: 128.", CALIBRATION)] = None,
     seq_len: Annotated[int | None, flag("N", "Truncate samples to N tokens. Default: 1024.", CALIBRATION)] = None,

@@ -28,6 +28,7 @@ def restrict(source: Source, recipe: Recipe, verify: bool) -> tuple[Recipe, list
         "rotation": recipe.rotate != "none",
         "smoothing": scheme_of(recipe).activations == "int8" if recipe.smooth is None else recipe.smooth,
         METHODS[recipe.method].title: recipe.method != "rtn",
+        "--preset best": recipe.preset == "best",
     }
     skipped = [Skipped(name, [], "Octavo cannot run this model") for name, asked in wanted.items() if asked]
     return recipe.model_copy(update={"rotate": "none", "smooth": False, "method": "rtn"}), skipped

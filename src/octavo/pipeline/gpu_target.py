@@ -57,6 +57,14 @@ def runs_asymmetric(recipe: Recipe, source: Source) -> bool:
     return FORMATS[recipe.format].holds(W8A8_ASYMMETRIC) and advice.runs_at_full_speed(target_of(recipe), planned)
 
 
+def runs_as_well(recipe: Recipe, changed: Recipe, source: Source) -> bool:
+    """Whether the change brings no new error or warning on the target, if there is one."""
+    try:
+        return set(require_start(source, changed)) <= set(require_start(source, recipe))
+    except VerdictError:
+        return False
+
+
 def keeping_format(recipe: Recipe, source: Source, scheme: Scheme) -> str | None:
     """A format in which a quantized source runs well on the hardware as it is, if there is one. Its own comes first."""
     target, model = target_of(recipe), model_info.from_config(source, ORIGINAL)

@@ -141,9 +141,7 @@ def identity(job: Job, portable: bool = False) -> str:
     """
     files = [] if portable else [(path.resolve(), path.stat()) for path in weight_paths(job.model)]
     texts = [job.calibration, job.budget.ranking, job.budget.stopping] if job.budget else [job.calibration]
-    left_out = {"max_memory", "calib" if portable else "max_kl", *TARGET_KEYS}
-    if job.recipe.asymmetric is None:  # A run that began before recipes had this key can still resume.
-        left_out.add("asymmetric")
+    left_out = {"preset", "max_memory", "calib" if portable else "max_kl", *TARGET_KEYS}
     parts = (
         [version(name) for name in ("octavo", "torch", "transformers")],
         job.model.source.config,

@@ -26,12 +26,13 @@ from octavo.models import architecture
 from octavo.models.model import Model, in_dtype, is_tied, refuse_unexpected_tensors, unused, with_vision, without_vision
 from octavo.models.sites import Site
 from octavo.models.structure import Structure
-from octavo.pipeline import data_free, gpu_target, outer_layers, quantized_source, selection, self_calibration
+from octavo.pipeline import data_free, gpu_target, outer_layers, presets, quantized_source, selection, self_calibration
 from octavo.pipeline.job import BUDGET_FALLBACK, BudgetTexts, Job, budget_has_fallback
 from octavo.pipeline.resolve import ENOUGH_TOKENS, needs_data, resolve
 from octavo.pipeline.skipped import skipped_layers
 from octavo.recipe import Recipe, scheme_of
 from octavo.runtime.load import require_memory
+from octavo.scheme import Scheme
 
 # Ranking for an error budget keeps every block's input and runs a backward pass, so it takes few samples.
 RANKING_SAMPLES, RANKING_LENGTH = 12, 192
@@ -51,11 +52,8 @@ def prepare(source: Source, recipe: Recipe, verify: bool, download: Download, de
         skipped += impossible
         notes += data_free.notes(source, recipe)
     format, cache = catalogue.FORMATS[recipe.format], recipe.kv_cache != "none"
-    schemes = {
-        quantized_source.kept_scheme(source_scheme, recipe) if source_scheme and keeps_codes else scheme_of(recipe)
-    }
-    if budget_has_fallback(recipe):
-        schemes.add(replace(BUDGET_FALLBACK, group_size=recipe.group_size))
+    kept_scheme = quantized_source.kept_scheme(source_scheme, recipe) if source_scheme and keeps_codes else None
+    schemes = _schemes(recipe, kept_scheme or scheme_of(recipe))
     # These two are checked on the config before the download, and again on the real layers below.
     if not recipe.ignore:
         gpu_target.require_start(source, recipe)
@@ -74,6 +72,9 @@ def prepare(source: Source, recipe: Recipe, verify: bool, download: Download, de
     if is_tied(model) and not is_tied(original):
         notes.append(outer_layers.untying_note(model, tables))
     model = original
+    if not keeps_codes:
+        recipe, preset_notes = presets.apply(recipe, model)
+        schemes, notes = _schemes(recipe, scheme_of(recipe)), notes + preset_notes
     recipe, structure, recipe_notes, left_out = resolve(model, recipe)
     r1 = quarot.rotation(model.hidden_size, recipe.seed, device) if "r1" in recipe.rotate else None
     if recipe.rotate != "none":
@@ -110,6 +111,11 @@ def prepare(source: Source, recipe: Recipe, verify: bool, download: Download, de
         job = _with_texts(job, verify)
     format.rehearse(layout)
     return job
+
+
+def _schemes(recipe: Recipe, usual: Scheme) -> set[Scheme]:
+    """Those that the blocks' layers may end in."""
+    return {usual, replace(BUDGET_FALLBACK, group_size=recipe.group_size)} if budget_has_fallback(recipe) else {usual}
 
 
 def _outer_layers(

@@ -84,6 +84,7 @@ def _grid(scheme: Scheme) -> tuple[object, ...]:
 
 def for_kept_codes(recipe: Recipe) -> tuple[Recipe, list[Skipped]]:
     wanted = {registry.METHODS[recipe.method].title: recipe.method != "rtn", "the scale search": recipe.scales == "mse"}
+    wanted["--preset best"] = recipe.preset == "best"
     reason = "the weights are already in this scheme, and keep their values"
     skipped = [Skipped(name, [], reason) for name, asked in wanted.items() if asked]
     return recipe.model_copy(update={"method": "rtn", "scales": "minmax", "smooth": False}), skipped

@@ -56,9 +56,10 @@ def resolve(model: Model, recipe: Recipe) -> tuple[Recipe, Structure, list[str],
         notes.append("--calib was not used: rounding to nearest without smoothing needs no data.")
         recipe = recipe.model_copy(update={"calib": (), "calib_columns": ()})
     if method.needs_data and not recipe.calib:
+        own_text = "self, or " if model.kind == "generator" and not model.is_seq2seq else ""
         notes.append(
-            f"The built-in text is too little for --method {recipe.method}. Give --calib text like yours, with "
-            f"{ENOUGH_TOKENS:,} tokens or more."
+            f"The built-in text is too little for --method {recipe.method}. Give --calib {own_text}text like "
+            f"yours, with {ENOUGH_TOKENS:,} tokens or more."
         )
     return recipe, structure, notes, skipped
 
