@@ -41,7 +41,7 @@ TARGET_KEYS = "gpu", "tp", "vllm"
 PRESET_KEYS = {
     "fast": ("samples",),
     "default": ("scales",),
-    "best": ("scales", "method", "calib", "rotate", "asymmetric", "group_size"),
+    "best": ("scales", "method", "calib", "rotate", "asymmetric", "group_size", "smooth"),
 }
 # Other tools write this group size to mean one scale for each channel.
 _PER_CHANNEL = -1, "-1"

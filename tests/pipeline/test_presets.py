@@ -44,7 +44,7 @@ def assert_chooses(job, **expected):
         ({"preset": "best", "gpu": "H100"}, {"scheme": "fp8", "asymmetric": None, "rotate": "none"}),
         ({"preset": "best", "method": "rtn", "rotate": "none"}, {"method": "rtn", "calib": (), "rotate": "none"}),
         ({"preset": "best", "calib": "built-in"}, {"method": "gptq", "calib": ("built-in",)}),
-        ({"preset": "best", "scheme": "w8a16"}, {"group_size": 32}),
+        ({"preset": "best", "scheme": "w8a16"}, {"group_size": 32, "smooth": True}),
         ({"preset": "best", "scheme": "w8a16", "group_size": -1}, {"group_size": None}),
     ],
     ids=str,

@@ -16,8 +16,8 @@ from octavo.util.files import format_size
 
 # Enough for smoothing, which needs only each channel's size.
 FAST_SAMPLES = 8
-# Smaller groups round better. These are the sizes that vLLM's kernels take at little cost in speed.
-GROUP_SIZES = 64, 32
+# Smaller groups round better, and this is the smallest that vLLM's usual kernels take.
+GROUP_SIZE = 32
 # R1 may untie a table that has up to this share of the model's weights, which adds twice that share to the checkpoint.
 MAX_UNTIED_SHARE = 0.05
 
@@ -77,12 +77,12 @@ def _grid(recipe: Recipe, model: Model) -> Choice:
     scheme, format = scheme_of(recipe), FORMATS[recipe.format]
     if gpu_target.runs_asymmetric(recipe, model.source):
         return {"asymmetric": True}, []
-    if scheme != W8A16 or format.group_size:
+    if scheme != W8A16 or format.group_size or "group_size" in recipe.model_fields_set:
         return {}, []
     modules = (module for block in model.blocks for module in model.skeleton.get_submodule(block).modules())
-    widths = {shape[1] for shape in map(linear_shape, modules) if shape}
-    for size in GROUP_SIZES:
-        fits = format.holds(replace(scheme, group_size=size)) and not any(width % size for width in widths)
-        if fits and gpu_target.runs_as_well(recipe, recipe.model_copy(update={"group_size": size}), model.source):
-            return {"group_size": size}, []
-    return {}, []
+    divides = not any(shape[1] % GROUP_SIZE for shape in map(linear_shape, modules) if shape)
+    # Without groups, smoothing would take from GPTQ more than it gives.
+    grouped = {"group_size": GROUP_SIZE, "smooth": True}
+    fits = divides and format.holds(replace(scheme, group_size=GROUP_SIZE))
+    runs = fits and gpu_target.runs_as_well(recipe, recipe.model_copy(update=grouped), model.source)
+    return grouped if runs else {}, []

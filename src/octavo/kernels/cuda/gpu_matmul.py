@@ -40,6 +40,7 @@ def int_mm(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, code_sums: T
     padded = pad(weight.codes, (0, -k % 16, 0, -n % 16)) if k % 16 or n % 16 else weight.codes
     sums = torch._int_mm(pad(codes, (0, -k % 16, 0, -len(x) % 32)), padded.T)[: len(x), :n]
     if zeros is not None:
+        assert code_sums is not None
         sums = sums - zeros.int() * code_sums
     return _add_bias(sums * weight.scales.T * scales, bias, x.dtype)
 
