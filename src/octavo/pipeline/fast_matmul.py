@@ -1,6 +1,6 @@
-"""GPTQ's two large costs, the forward pass and the Hessians, on our integer kernels or in a GPU's TF32.
+"""Calibration's two large costs, the forward pass and the Hessians, on our integer kernels or in a GPU's TF32.
 
-Both only feed the Hessians, which this approximation changes far less than GPTQ's own damping does.
+Both only feed statistics, which this approximation changes far less than the choice of calibration text does.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -20,6 +20,8 @@ from octavo.util import devices
 
 # The Hessian is computed this many columns at a time, down to its diagonal, which saves nearly half of the work.
 PANEL, GPU_PANEL = 256, 1024
+# With fewer tokens than this, rounding and packing a layer costs about as much time as it saves.
+MIN_TOKENS = 4096
 
 
 def _int8_is_faster() -> bool:

@@ -7,6 +7,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from octavo.distributed import statistics
+from octavo.families.layer_names import expert_of
 from octavo.methods import smoothquant
 from octavo.methods.observers import AddGram, BlockStats, observe, observe_cache
 from octavo.models import streaming
@@ -119,11 +120,16 @@ def _run_samples(task: BlockTask, block: nn.Module, observed: bool = True) -> Bl
 
 
 def _approximate(task: BlockTask, block: nn.Module, group: Group | None) -> AbstractContextManager[None]:
-    """Hessians tolerate an approximate forward pass, but tuning takes the block's outputs as its target."""
-    job = task.job
-    if not job.method.needs_hessians or job.method.tuning:
+    """Hessians and smoothing tolerate an approximate forward pass, but tuning takes the outputs as its target."""
+    job, names = task.job, list(task.within(group, task.layers))
+    assert job.calibration
+    if job.method.tuning:
         return nullcontext()
-    return fast_matmul.approximate_forward(block, task.within(group, task.layers), job.model.device)
+    if not job.method.needs_hessians:
+        if not job.recipe.smooth or job.calibration.count < fast_matmul.MIN_TOKENS:
+            return nullcontext()
+        names = [name for name in names if not expert_of(name)]  # Each expert sees only a few of the tokens.
+    return fast_matmul.approximate_forward(block, names, job.model.device)
 
 
 def _gram_function(task: BlockTask) -> AddGram:
