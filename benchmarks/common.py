@@ -81,8 +81,8 @@ def peer(python: Path, model: object, out: Path, recipe: str, *flags: object) ->
     return run(python, Path(__file__).with_name("peer.py"), model, out, recipe, *flags)
 
 
-def score(model: str, checkpoints: Iterable[Path], texts: list[str]) -> list[list[float]]:
-    result = run(sys.executable, Path(__file__).with_name("score.py"), model, *checkpoints, "--texts", *texts)
+def score(model: str, checkpoints: Iterable[Path], texts: list[str], *flags: object) -> list[list[float]]:
+    result = run(sys.executable, Path(__file__).with_name("score.py"), model, *checkpoints, *flags, "--texts", *texts)
     return [json.loads(line) for line in result.stdout.splitlines() if line.startswith("[")]
 
 

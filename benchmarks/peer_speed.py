@@ -27,7 +27,7 @@ class Job:
 
 
 JOBS = {
-    "fp8": Job(common.GRANITE, "--scheme fp8", "fp8", calibrated=False, rounds=3),
+    "fp8": Job(common.GRANITE, "--scheme fp8 --preset fast", "fp8", calibrated=False, rounds=3),
     "gptq": Job(common.SMOLLM, "--method gptq", "w8a8+smooth+gptq+fastest"),
     "autoround": Job(common.SMOLLM, "--method autoround --scheme w8a16", "autoround"),
 }

@@ -1,15 +1,20 @@
 """Prints, as JSON, the KL divergence of checkpoints from their original on several kinds of text.
 
 transformers and compressed-tensors do the scoring, in float32, with activations quantized. They cannot run 8-bit
-experts, so Octavo's kernels score those. Each JSON Lines file gives 8 samples of 512 tokens.
+experts or embeddings, so Octavo's kernels score those, and llama.cpp runs a GGUF. Each JSON Lines file gives 8 samples
+of 512 tokens.
 """
 
 import inspect
 import json
+import tempfile
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
 import common
+import numpy
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 
@@ -46,11 +51,29 @@ def predictions(model: torch.nn.Module, samples: list[list[int]]) -> torch.Tenso
     return torch.cat([model(torch.tensor([ids])).logits[0].log_softmax(1) for ids in samples])
 
 
+def in_llama_cpp(python: Path, gguf: Path, samples: list[list[int]]) -> torch.Tensor:
+    with tempfile.TemporaryDirectory() as scratch:
+        tokens, logits = Path(scratch, "tokens.json"), Path(scratch, "logits.npy")
+        tokens.write_text(json.dumps(samples))
+        common.run(python, Path(__file__).with_name("llama_cpp_logits.py"), gguf, tokens, logits)
+        return torch.from_numpy(numpy.load(logits)).log_softmax(1)
+
+
+def predictor(checkpoint: Path, has_experts: bool, llama_cpp: Path) -> Callable[[list[list[int]]], torch.Tensor]:
+    if (gguf := checkpoint / "model.gguf").exists():
+        return partial(in_llama_cpp, llama_cpp, gguf)
+    record = checkpoint / "octavo.json"
+    if has_experts or (record.exists() and "embeddings" in json.loads(record.read_text())["recipe"]["include"]):
+        return partial(predictions, octavo.load(checkpoint))
+    return partial(predictions, AutoModelForCausalLM.from_pretrained(checkpoint, dtype="float32"))
+
+
 @torch.no_grad()
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("model")
-    parser.add_argument("checkpoints", nargs="+")
+    parser.add_argument("checkpoints", nargs="+", type=Path)
+    parser.add_argument("--llama-cpp", type=Path, help="a Python that has llama-cpp-python")
     parser.add_argument("--texts", nargs="+", required=True, help="JSON Lines files, or Python for its own library")
     args = parser.parse_args()
 
@@ -61,12 +84,9 @@ def main() -> None:
     has_experts = hasattr(original.config, "num_experts_per_tok")
     del original
     for checkpoint in args.checkpoints:
-        if has_experts:
-            model = octavo.load(checkpoint)
-        else:
-            model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype="float32")
+        predict = predictor(checkpoint, has_experts, args.llama_cpp)
         scores = [
-            float(torch.nn.functional.kl_div(predictions(model, samples), p, reduction="batchmean", log_target=True))
+            float(torch.nn.functional.kl_div(predict(samples), p, reduction="batchmean", log_target=True))
             for samples, p in zip(texts, expected, strict=True)
         ]
         print(json.dumps(scores), flush=True)
