@@ -64,7 +64,7 @@ def test_the_figures_are_those_of_whole_models(original, checkpoint_copy, text, 
 
 
 def test_several_checkpoints_share_one_pass_of_the_original(checkpoint_copy, text, monkeypatch, cli):
-    folders = checkpoint_copy(name="a"), checkpoint_copy(name="b", scheme="w8a16")
+    folders = checkpoint_copy(name="a", smooth=False), checkpoint_copy(name="b", scheme="w8a16")
     alone = [result(folder, text=text)["kl"] for folder in folders]
     walked, real = [], quality.Walker.features
     monkeypatch.setattr(quality.Walker, "features", lambda self, *rest: walked.append(self) or real(self, *rest))

@@ -41,6 +41,23 @@ def test_the_native_loop_gives_the_textbook_codes(kernel, scheme):
     assert loss(codes) < loss(nearest.codes) / 3
 
 
+def test_one_subject_does_little_harm_to_another(monkeypatch):
+    torch.manual_seed(0)
+    weight, scheme = torch.randn(200, 128), SCHEMES[0]
+    subjects = [torch.randn(128, 128) / torch.arange(1, 129)[:, None] ** 0.7 for _ in range(2)]
+    own, other = (mix.T @ mix for mix in subjects)
+    nearest = rtn.quantize(weight, scheme, torch.float32)
+
+    def against_nearest():
+        solved = gptq.round_layers({"a": weight}, {"a": nearest}, [(factor(own, 10**6), ["a"])])["a"]
+        errors = [rounded.dequantize() - weight for rounded in (solved, nearest)]
+        return [float((errors[0] @ h * errors[0]).sum() / (errors[1] @ h * errors[1]).sum()) for h in (own, other)]
+
+    on_own, on_other = against_nearest()
+    monkeypatch.setattr("octavo.methods.hessian.SHRINKAGE", 0)
+    assert on_own < 0.5 and on_other < 1.4 < 2 < against_nearest()[1]
+
+
 def test_stacking_and_splitting_change_nothing(monkeypatch):
     weight, hessian, tokens = problem()
     weights = dict(zip("abc", weight.split([10, 20, 40]), strict=True))
@@ -89,7 +106,7 @@ def test_factoring_indexes_no_matrix_by_two_tensors():
 
 
 def test_damping_rises_and_then_gives_up():
-    hessian = torch.tensor([[1.0, 1.05], [1.05, 1.0]])
+    hessian = torch.tensor([[1.0, 1.55], [1.55, 1.0]])
     assert not factor(torch.eye(2), 1000).extra_damping
     assert factor(hessian, 1000).extra_damping
     assert all(factor(bad, 1000) is None for bad in (hessian * torch.nan, torch.zeros(2, 2), -hessian))

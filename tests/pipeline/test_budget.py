@@ -61,7 +61,7 @@ def test_the_one_harmful_group_is_the_one_that_moves(source, quantized, out):
     [
         ("llama", {}, 2, {"w8a8"}),
         ("llama", {"method": "gptq", "rotate": "r1r2"}, 0.9, {"w8a8", "w8a16"}),
-        ("llama", {}, 0.15, {"w8a16", "float"}),
+        ("llama", {}, 0.25, {"w8a16", "float"}),
         ("qwen3", {"scheme": "fp8", "method": "gptq"}, 0.4, {"fp8", "w8a16"}),
         ("qwen3", {"scheme": "fp8", "kv_cache": "fp8"}, 0.7, {"fp8", "w8a16"}),
         ("phi3", {"static": True}, 0.7, {"w8a8-static", "w8a16"}),

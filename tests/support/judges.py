@@ -84,7 +84,9 @@ def assert_agrees_with_the_library(checkpoint, source):
         errors.append(tiny.error(result, torch.nn.functional.linear(x, layer.weight, layer.bias)))
         return torch.nn.functional.linear(args[0], layer.weight, layer.bias)
 
-    assert_close_to_the_original(expected, tiny.logits(ours), source)
+    # One of the two may send a token to another expert, so they are compared with each other only below.
+    original = tiny.logits(tiny.pretrained(source))
+    assert all(1e-4 < tiny.typical_error(result, original) < 0.2 for result in (expected, tiny.logits(ours)))
     for layer in layers:
         layer.register_forward_hook(unrounded)
     assert tiny.error(tiny.logits(ours), expected) < 1e-4
