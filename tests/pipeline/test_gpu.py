@@ -107,7 +107,7 @@ def test_a_budget_is_kept(original, quantized, out):
 
 
 @pytest.mark.parametrize(
-    "choices", [{"scheme": "fp8"}, {"scheme": "w8a16", "format": "gptq", "group_size": 32}], ids=str
+    "choices", [{"scheme": "fp8", "preset": "fast"}, {"scheme": "w8a16", "format": "gptq", "group_size": 32}], ids=str
 )
 def test_plain_rounding_gives_the_same_bytes(original, tmp_path, choices):
     both(original(), tmp_path, **choices)
