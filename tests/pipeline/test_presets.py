@@ -56,6 +56,7 @@ def test_a_preset_chooses_only_what_is_left_open(untied, choices, expected):
 def test_best_suits_the_model(original):
     tied = planned(original(), preset="best")
     assert tied.recipe.rotate == "none" and any("add --rotate r1r2" in note for note in tied.notes)
+    assert not any("fewer samples" in note for note in tied.notes)
     assert planned(original(), preset="best", include=["head", "embeddings"]).recipe.rotate == "r1r2"
     # What the user did not ask for is not reported as skipped.
     for model_type, calib in ("gpt2", OWN_TEXT), ("bert", ()):
