@@ -8,10 +8,11 @@ of 512 tokens.
 import inspect
 import json
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from statistics import fmean
 
 import common
 import numpy
@@ -22,6 +23,8 @@ import octavo
 
 SAMPLES = 8
 MODULES = "bisect", "calendar", "difflib", "fractions", "heapq", "json.decoder", "queue", "statistics"
+
+Predictions = Iterable[torch.Tensor]  # each sample's log-probabilities
 
 
 def text_of(record: dict) -> str:
@@ -47,25 +50,30 @@ def windows(name: str, tokenizer: PreTrainedTokenizerBase) -> list[list[int]]:
     return samples
 
 
-def predictions(model: torch.nn.Module, samples: list[list[int]]) -> torch.Tensor:
-    return torch.cat([model(torch.tensor([ids])).logits[0].log_softmax(1) for ids in samples])
+def predictions(model: torch.nn.Module, samples: list[list[int]]) -> Predictions:
+    return (model(torch.tensor([ids])).logits[0].log_softmax(1) for ids in samples)
 
 
-def in_llama_cpp(python: Path, gguf: Path, samples: list[list[int]]) -> torch.Tensor:
+def in_llama_cpp(python: Path, gguf: Path, samples: list[list[int]]) -> Predictions:
     with tempfile.TemporaryDirectory() as scratch:
         tokens, logits = Path(scratch, "tokens.json"), Path(scratch, "logits.npy")
         tokens.write_text(json.dumps(samples))
         common.run(python, Path(__file__).with_name("llama_cpp_logits.py"), gguf, tokens, logits)
-        return torch.from_numpy(numpy.load(logits)).log_softmax(1)
+        return (sample.log_softmax(1) for sample in torch.from_numpy(numpy.load(logits)).split(common.LENGTH))
 
 
-def predictor(checkpoint: Path, has_experts: bool, llama_cpp: Path) -> Callable[[list[list[int]]], torch.Tensor]:
+def predictor(checkpoint: Path, has_experts: bool, llama_cpp: Path) -> Callable[[list[list[int]]], Predictions]:
     if (gguf := checkpoint / "model.gguf").exists():
         return partial(in_llama_cpp, llama_cpp, gguf)
     record = checkpoint / "octavo.json"
     if has_experts or (record.exists() and "embeddings" in json.loads(record.read_text())["recipe"]["include"]):
         return partial(predictions, octavo.load(checkpoint))
     return partial(predictions, AutoModelForCausalLM.from_pretrained(checkpoint, dtype="float32"))
+
+
+def mean_kl(actual: Predictions, expected: Predictions) -> float:
+    kl = partial(torch.nn.functional.kl_div, reduction="batchmean", log_target=True)
+    return fmean(float(kl(q, p)) for q, p in zip(actual, expected, strict=True))
 
 
 @torch.no_grad()
@@ -80,15 +88,12 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     original = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     texts = [windows(name, tokenizer) for name in args.texts]
-    expected = [predictions(original, samples) for samples in texts]
+    expected = [list(predictions(original, samples)) for samples in texts]
     has_experts = hasattr(original.config, "num_experts_per_tok")
     del original
     for checkpoint in args.checkpoints:
         predict = predictor(checkpoint, has_experts, args.llama_cpp)
-        scores = [
-            float(torch.nn.functional.kl_div(predict(samples), p, reduction="batchmean", log_target=True))
-            for samples, p in zip(texts, expected, strict=True)
-        ]
+        scores = [mean_kl(predict(samples), p) for samples, p in zip(texts, expected, strict=True)]
         print(json.dumps(scores), flush=True)
 
 

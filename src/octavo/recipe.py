@@ -41,7 +41,7 @@ TARGET_KEYS = "gpu", "tp", "vllm"
 PRESET_KEYS = {
     "fast": ("samples",),
     "default": ("scales",),
-    "best": ("scales", "method", "calib", "rotate", "asymmetric", "group_size", "smooth"),
+    "best": ("scales", "method", "calib", "rotate", "learn_rotation", "asymmetric", "group_size", "smooth"),
 }
 # Other tools write this group size to mean one scale for each channel.
 _PER_CHANNEL = -1, "-1"
@@ -71,6 +71,7 @@ class Recipe(BaseModel):
     steps: Count | None = None  # for autoround; None means TUNING_STEPS
     smooth: bool | None = None  # None: on for w8a8
     rotate: Literal["r1r2", "r1", "r2", "none"] = "none"
+    learn_rotation: bool = False
     kv_cache: Literal["fp8", "none"] = "none"
     max_kl: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     kind: Kind | None = None  # None: as the model's files say

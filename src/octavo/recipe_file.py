@@ -20,7 +20,7 @@ MAX_DEPTH = 3  # the recipe, a list, and an entry of `calib`
 LOCATION_KEYS = "model", "out", "device"
 SWITCHES = "verify", "overwrite", "dry_run", "json"
 
-_NEGATED = "no_smooth", "no_static", "no_asymmetric", "no_verify"
+_NEGATED = "no_smooth", "no_static", "no_asymmetric", "no_learn_rotation", "no_verify"
 _KEYS = *Recipe.model_fields, *LOCATION_KEYS, *SWITCHES, *_NEGATED
 _NULLS = None, "", "~", "null", "Null", "NULL"
 

@@ -66,7 +66,7 @@ def assert_alike(record, expected):
 @pytest.mark.parametrize(
     ("size", "model_type", "flags"),
     [
-        (2, "llama", (*GPTQ, "--rotate", "r1r2")),
+        (2, "llama", (*GPTQ, "--rotate", "r1r2", "--learn-rotation")),
         (3, "qwen3_moe", GPTQ),
         (3, "llama", ("--samples", 2, "--static", "--kv-cache", "fp8")),  # one rank has no sample
     ],

@@ -86,7 +86,7 @@ def test_every_family_is_quantized_and_runs(original, tmp_path, model_type):
     "choices",
     [
         GPTQ | {"rotate": "r1r2", "kv_cache": "fp8", "static": True},
-        {"asymmetric": True, "samples": 4},
+        {"asymmetric": True, "rotate": "r1r2", "learn_rotation": True, "samples": 4},
         GPTQ | {"scheme": "fp8", "scales": "mse"},
         GPTQ | {"scheme": "fp8", "group_size": 32},
         GPTQ | {"method": "autoround", "steps": 8, "scheme": "w8a16", "group_size": 32},

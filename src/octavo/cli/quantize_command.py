@@ -27,6 +27,7 @@ SCALES_HELP = "How weight scales are chosen. Default: mse for fp8, and otherwise
 CALIB_HELP = "A file, a folder, a Hub dataset, or self for text that the model writes. Repeatable."
 SMOOTH_HELP = "Move activation outliers into the weights, as SmoothQuant does. Default: on for w8a8."
 ROTATE_HELP = "Rotate the residual stream (R1) and the attention values (R2), as QuaRot and SpinQuant do."
+LEARN_HELP = "With --rotate and w8a8, fit R1 to the calibration text."
 MAX_KL_HELP = "Move the most sensitive layers to w8a16, then to float, until the KL divergence is under X."
 
 
@@ -61,6 +62,7 @@ def quantize(
     steps: Annotated[int | None, flag("N", "AutoRound's tuning steps for each block. Default: 200.", METHOD)] = None,
     smooth: Annotated[bool | None, switch("smooth", SMOOTH_HELP, METHOD)] = None,
     rotate: Annotated[str | None, flag("r1r2|r2|none", ROTATE_HELP, METHOD)] = None,
+    learn_rotation: Annotated[bool | None, switch("learn-rotation", LEARN_HELP, METHOD)] = None,
     calib: Annotated[list[str] | None, flag("SOURCE[:COUNT]", CALIB_HELP, CALIBRATION)] = None,
     calib_columns: Annotated[str | None, flag("A,B", options.COLUMNS_HELP, CALIBRATION)] = None,
     samples: Annotated[int | None, flag("N", "Use at most N samples. Default: 128.", CALIBRATION)] = None,
@@ -191,7 +193,7 @@ def _peak(needed: int, available: int, resource: str) -> str:
 def _describe_method(record: dict[str, Any]) -> str:
     recipe, texts, steps = record["recipe"], record["calibration"], []
     if recipe["rotate"] != "none":
-        steps.append(f"QuaRot rotations ({recipe['rotate'].upper()})")
+        steps.append(f"{'learned' if recipe['learn_rotation'] else 'QuaRot'} rotations ({recipe['rotate'].upper()})")
     if recipe["smooth"]:
         steps.append("SmoothQuant")
     steps.append("the source's own quantized weights" if record["kept_codes"] else METHODS[recipe["method"]].title)

@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from octavo.checkpoint.views import transformed_view
 from octavo.errors import abbreviate
 from octavo.families.layer_names import draft_head
+from octavo.methods.rotation_fit import LowRankRotation
 from octavo.models import probe, replay
 from octavo.models.calls import agree, cloned, hidden_states
 from octavo.models.model import Model, is_tied, untied, unused
@@ -36,11 +37,13 @@ class Rotation:
     signs: Tensor
     outer: Tensor
     inner: Tensor
+    learned: LowRankRotation | None = None  # follows the rest
 
     def __call__(self, x: Tensor) -> Tensor:
         """Rotate each run of the rotation's width along the last axis."""
         grid = (x.reshape(-1, len(self.signs)) * self.signs).view(-1, len(self.outer), len(self.inner))
-        return (self.outer @ (grid @ self.inner)).reshape(x.shape)
+        rows = (self.outer @ (grid @ self.inner)).reshape(-1, len(self.signs))
+        return (self.learned(rows) if self.learned else rows).reshape(x.shape)
 
 
 def rotation(width: int, seed: int, device: torch.device = CPU) -> Rotation:

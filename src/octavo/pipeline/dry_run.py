@@ -28,11 +28,12 @@ from octavo.evaluation.scoring import QUANTIZED_COST
 from octavo.formats.format import ItemReader
 from octavo.formats.layout import Layer
 from octavo.formats.opening import download
+from octavo.methods import rotation_fit
 from octavo.models.calls import BlockCall
 from octavo.models.model import SCALES, Model, weight_paths
 from octavo.models.probe import random_block
 from octavo.models.walker import Walker, load_block
-from octavo.pipeline import budget, estimate, sampling, writing
+from octavo.pipeline import budget, estimate, learned_rotation, sampling, writing
 from octavo.pipeline.calibration import BlockSamples, SampleFeed
 from octavo.pipeline.equivalence import EquivalenceCheck
 from octavo.pipeline.job import Job
@@ -113,6 +114,8 @@ def _job_seconds(job: Job, scratch: Path) -> dict[str, float]:
     seconds["write"] += writes * estimate.output_bytes(job) * _seconds_per_written_byte(scratch)
     if job.prompter:
         seconds["generate"] = _sampling_seconds(job, probes)
+    if job.recipe.learn_rotation:
+        seconds["learn"] = _learning_seconds(job, probes)
     if job.eval_set:
         seconds["verify"] = _scoring_seconds(job, job.eval_set.samples, probes)
     if job.budget:
@@ -222,6 +225,24 @@ def _sampling_seconds(job: Job, probes: dict[int, int]) -> float:
     # Attention reads half the final cache on average, and transformers passes over the logits as often as we do.
     reading = clock.seconds["cache"] * rows * length / 2 * sampling.cache_bytes_per_token(model) / PROBE_BYTES
     return rounding + (step * (1 + head_share) + 2 * clock.seconds["draw"] + reading) * length * count / rows
+
+
+def _learning_seconds(job: Job, probes: dict[int, int]) -> float:
+    model, clock, outputs = job.original, Clock(partial(devices.synchronize, job.model.device)), []
+
+    def visit(index: int, call: BlockCall) -> Any:
+        if index in probes:
+            with clock(str(index)):
+                outputs.append(call(load_block(model, index)))
+        return outputs[-1]
+
+    Walker(model).walk(learned_rotation.samples(job), visit)
+    rows = torch.eye(rotation_fit.STEP_ROWS, model.hidden_size, device=model.device)
+    rotation_fit.fit(rows, 0, 1)  # The first use of an optimizer imports much of torch.
+    with clock("fit"):
+        rotation_fit.fit(rows, 0, PROBE_STEPS)
+    walking = sum(count * clock.seconds.get(str(index), 0) for index, count in probes.items())
+    return walking + clock.seconds["fit"] * rotation_fit.STEPS / PROBE_STEPS
 
 
 def _scoring_seconds(job: Job, samples: Samples, probes: dict[int, int]) -> float:

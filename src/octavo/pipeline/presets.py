@@ -62,11 +62,14 @@ def _rotation(recipe: Recipe, model: Model, structure: Structure) -> Choice:
     """R2 gains nothing measurable without R1, and R1 doubles the error of FP8."""
     if scheme_of(recipe).is_fp8:
         return {}, []
-    if "rotate" in recipe.model_fields_set or "r1" in (obstacles := quarot.obstacles(model, structure)):
+    if "r1" in (obstacles := quarot.obstacles(model, structure)):
         return {}, []
+    learned = {"learn_rotation": scheme_of(recipe).activations == "int8"}
+    if "rotate" in recipe.model_fields_set:
+        return learned if "r1" in recipe.rotate else {}, []
     rotate, table = "r1" if "r2" in obstacles else "r1r2", model.embedding or ""
     if not is_tied(model) or model.parameter_count(table) <= MAX_UNTIED_SHARE * model.parameter_count(""):
-        return {"rotate": rotate}, []
+        return {"rotate": rotate} | learned, []
     size = format_size(model.stored(f"{table}.weight").nbytes)
     reason = f"that would untie the head and add {size}"
     return {}, [f"--preset best does not rotate, because {reason}. For a closer result, add --rotate {rotate}."]

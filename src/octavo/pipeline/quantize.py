@@ -25,6 +25,7 @@ from octavo.pipeline import (
     budget,
     coverage,
     estimate,
+    learned_rotation,
     loop,
     output,
     report,
@@ -151,6 +152,9 @@ def _run(job: Job, work: Workspace, clock: Clock, hardware: str) -> Manifest | N
     if job.prompter:
         with clock("generate"):
             job = self_calibration.with_own_text(job, work)
+    if job.recipe.learn_rotation:
+        with clock("learn"):
+            job = learned_rotation.with_learned_r1(job, work)
     pending, unwritten, must_search = world.on_main(partial(_remaining_work, job, work))
     shards = [shard for shard in job.shards if shard.file in unwritten]
     # Shards without blocks are written before the block loop: that is quick, and a fault in them then shows early.

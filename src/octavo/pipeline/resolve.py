@@ -22,7 +22,12 @@ ENOUGH_TOKENS = 16_000
 
 def needs_data(recipe: Recipe) -> bool:
     calibrates_scales = recipe.smooth or recipe.static or recipe.kv_cache != "none"
-    return calibrates_scales or method_of(recipe).needs_data or FORMATS[recipe.format].write_samples is not None
+    fits_weights = method_of(recipe).needs_data or _learns_rotation(recipe)
+    return calibrates_scales or fits_weights or FORMATS[recipe.format].write_samples is not None
+
+
+def _learns_rotation(recipe: Recipe) -> bool:
+    return recipe.learn_rotation and "r1" in recipe.rotate and scheme_of(recipe).activations == "int8"
 
 
 def resolve(model: Model, recipe: Recipe) -> tuple[Recipe, Structure, list[str], list[Skipped]]:
@@ -49,6 +54,10 @@ def resolve(model: Model, recipe: Recipe) -> tuple[Recipe, Structure, list[str],
     if recipe.steps and not method_of(recipe).tuning:
         notes.append(f"--steps was not used: --method {recipe.method} takes no steps.")
     recipe = recipe.model_copy(update=changes)
+
+    if recipe.learn_rotation and not _learns_rotation(recipe):
+        notes.append("--learn-rotation was not used: it needs R1, which --rotate r1r2 adds, and int8 activations.")
+        recipe = recipe.model_copy(update={"learn_rotation": False})
 
     method = method_of(recipe)
     recipe = recipe.model_copy(update={"steps": (recipe.steps or TUNING_STEPS) if method.tuning else None})

@@ -8,6 +8,7 @@ OUT.partial/
     experts-N-G-RofS.safetensors   the same for group G of its experts, if they are streamed
     block-N-RofS.json          its report; S of them mark the block as done
     own-text.json              the samples that the model has written for --calib self
+    rotation.safetensors       what --learn-rotation found
     budget.json                what --max-kl moved
     replacement.json           the journal of a move into an existing OUT, while it is under way
     earlier/                   the files of the checkpoint that it replaces
@@ -59,6 +60,10 @@ class Workspace:
     @property
     def own_text(self) -> Path:
         return self.root / "own-text.json"
+
+    @property
+    def rotation(self) -> Path:
+        return self.root / "rotation.safetensors"
 
     @property
     def journal(self) -> Path:
