@@ -14,7 +14,7 @@ import common
 import score
 import torch
 from safetensors.torch import load_file, save_file
-from torch.nn.functional import kl_div, pad
+from torch.nn.functional import pad
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import octavo
@@ -60,15 +60,14 @@ def main() -> None:
     args = parser.parse_args()
     samples = score.windows(args.text, AutoTokenizer.from_pretrained(args.model))
     original = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    expected = score.predictions(original, samples)
+    expected = list(score.predictions(original, samples))
 
     with tempfile.TemporaryDirectory() as scratch:
 
-        def report(label: str, source: str | Path, recipe: Recipe, reference: torch.Tensor) -> None:
+        def report(label: str, source: str | Path, recipe: Recipe, reference: score.Predictions) -> None:
             out = Path(scratch, "out")
             octavo.quantize(source, out, recipe, verify=False)
-            actual = score.predictions(octavo.load(out), samples)
-            divergence = kl_div(actual, reference, reduction="batchmean", log_target=True)
+            divergence = score.mean_kl(score.predictions(octavo.load(out), samples), reference)
             megabytes = sum(path.stat().st_size for path in out.glob("*.safetensors")) / 1e6
             common.print_row(label, f"{megabytes:.1f}", f"{divergence:.4f}")
             shutil.rmtree(out)
@@ -76,7 +75,7 @@ def main() -> None:
         common.print_header("Recipe", "MB", "KL from its source")
         report("W8A8 from the original", args.model, Recipe(), expected)
         published = Path(scratch, "published")
-        decoded = score.predictions(publish_in_blocks(original, args.model, published), samples)
+        decoded = list(score.predictions(publish_in_blocks(original, args.model, published), samples))
         report("W8A8 from block FP8", published, Recipe(scheme="w8a8"), decoded)
         for label, recipe in INCLUDED.items():
             report(f"`{label}`", args.model, recipe, expected)
