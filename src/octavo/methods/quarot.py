@@ -53,7 +53,7 @@ def rotation(width: int, seed: int, device: torch.device = CPU) -> Rotation:
     angles = torch.outer(*[torch.arange(odd, dtype=torch.float64)] * 2) * (2 * math.pi / odd)
     outer = torch.kron((angles.cos() + angles.sin()) / math.sqrt(odd), _hadamard(twos // inner))
     signs = torch.randint(2, (width,), generator=torch.Generator().manual_seed(seed % 2**63)) * 2.0 - 1
-    return Rotation(*(part.float().to(device) for part in (signs, outer, _hadamard(inner))))
+    return Rotation(signs.to(device), outer.float().to(device), _hadamard(inner).float().to(device))
 
 
 def _hadamard(size: int) -> Tensor:
