@@ -20,6 +20,7 @@ RECIPES = [
     "--preset best --gpu a100",
     "--preset best --gpu a100 --include head --include embeddings",
     "--preset best --gpu a100 --rotate r1r2",
+    "--preset best --gpu a100 --rotate r1r2 --no-learn-rotation",
     "--method gptq",
     "--method gptq --max-kl 0.004",
     "--scheme w8a16",
