@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from safetensors.torch import load, save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -28,8 +28,8 @@ ROWS = 16_384
 def with_learned_r1(job: Job, work: Workspace) -> Job:
     """Rank 0 learns the rotation, and every rank gets it."""
     assert job.r1
-    saved = load(work.world.on_main(partial(_saved_rotation, job, work)))
-    learned = rotation_fit.LowRankRotation(**{name: part.to(job.model.device) for name, part in saved.items()})
+    saved = work.world.on_main(partial(_saved_rotation, job, work))
+    learned = rotation_fit.LowRankRotation(**{name: torch.tensor(saved[name]).to(job.model.device) for name in saved})
     r1, recipe = replace(job.r1, learned=learned), job.recipe
     model = quarot.rotated(job.original, job.structure, r1, "r2" in recipe.rotate, recipe.seed)
     return replace(job, model=model, r1=r1)
@@ -43,12 +43,13 @@ def samples(job: Job) -> list[list[int]]:
     return [tokens[number * len(tokens) // count][:LENGTH] for number in range(count)]
 
 
-def _saved_rotation(job: Job, work: Workspace) -> bytes:
+def _saved_rotation(job: Job, work: Workspace) -> dict[str, list[list[float]]]:
+    """The matrices are lists, because ranks exchange JSON."""
     if not work.rotation.exists():
         learned = rotation_fit.fit(_block_inputs(job), job.recipe.seed)
         work.save(work.rotation, partial(save_file, {name: part.cpu() for name, part in learned._asdict().items()}))
         devices.empty_cache(job.model.device)
-    return work.rotation.read_bytes()
+    return {name: part.tolist() for name, part in load_file(work.rotation).items()}
 
 
 def _block_inputs(job: Job) -> Tensor:
