@@ -120,7 +120,9 @@ def test_embedders_and_rerankers(tmp_path, kind):
     source = tiny.save(tmp_path / "source", "bert", **extra)
     key = "cosine" if kind == "embedder" else "rank_agreement"
     on_cpu, on_gpu = both(source, tmp_path, kind=kind, samples=4)
-    assert on_gpu["verification"][key] == pytest.approx(on_cpu["verification"][key], abs=0.03)
+    # A random reranker's scores are nearly tied, so three of its 60 pairs may change places.
+    tolerance = 0.03 if kind == "embedder" else 3.5 / 60
+    assert on_gpu["verification"][key] == pytest.approx(on_cpu["verification"][key], abs=tolerance)
     found = octavo.evaluate(tmp_path / "cuda", device="cuda")["results"][0]
     assert found[key] == pytest.approx(on_gpu["verification"][key], abs=0.03)
 
