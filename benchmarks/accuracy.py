@@ -24,6 +24,7 @@ RECIPES = [
     "--method gptq",
     "--method gptq --max-kl 0.004",
     "--scheme w8a16",
+    "--scheme w8a16 --method gptq",
     "--scheme w8a16 --preset best",
     "--scheme fp8 --preset fast",
     "--scheme fp8",

@@ -8,6 +8,7 @@ import torch
 from gptq_cases import SCHEMES, factor, problem, textbook
 from hypothesis import given
 from hypothesis import strategies as st
+from interruption import shards
 from torch.utils._python_dispatch import TorchDispatchMode
 from walking import opened
 
@@ -170,3 +171,13 @@ def test_fp8_in_groups_is_for_transformers_and_says_so(original, quantized, out)
     assert tiny.typical_error(tiny.logits(octavo.load(out)), theirs) < tiny.typical_error(theirs, expected) / 2
     nearest = json.loads((quantized(**choices) / "octavo.json").read_text())
     assert record["verification"]["kl"] < nearest["verification"]["kl"]
+
+
+@pytest.mark.parametrize(
+    ("choices", "shrinks"), [({"scheme": "w8a16"}, False), ({"scheme": "w8a16", "smooth": True}, True), ({}, True)]
+)
+def test_unsmoothed_weights_alone_get_no_shrinkage(original, quantized, out, monkeypatch, choices, shrinks):
+    usual = quantized(method="gptq", **choices)
+    monkeypatch.setattr("octavo.methods.hessian.SHRINKAGE", 0)
+    octavo.quantize(original(), out, Recipe(method="gptq", samples=6, **choices), verify=False)
+    assert (shards(out) != shards(usual)) == shrinks

@@ -2,8 +2,8 @@
 
 import torch
 
+from octavo.methods import hessian as factoring
 from octavo.methods import observers
-from octavo.methods.hessian import factor_all
 from octavo.scheme import Scheme
 from octavo.weight import to_codes
 
@@ -17,7 +17,8 @@ def problem(n=70, k=300):
 
 
 def factor(hessian, tokens):
-    return factor_all([observers.ActivationStats(hessian[:2], tokens, hessian=hessian)])[0]
+    stats = observers.ActivationStats(hessian[:2], tokens, hessian=hessian)
+    return factoring.factor_all([stats], factoring.SHRINKAGE)[0]
 
 
 def textbook(weight, scales, scheme, hessian, tokens):

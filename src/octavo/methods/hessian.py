@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from octavo.methods.observers import ActivationStats
+from octavo.scheme import Scheme
 
 # The shares of the mean diagonal that are added to the diagonal. They are tried in turn until the factoring succeeds.
 DAMPING = 0.01, 0.1, 1.0
@@ -28,11 +29,18 @@ class SharedFactor(NamedTuple):
     layers: list[str]  # those that read the same input
 
 
-def factor_all(inputs: Sequence[ActivationStats]) -> list[Factor | None]:
+def shrinkage_for(scheme: Scheme, smoothed: bool) -> float:
+    """With weights alone and no smoothing, shrinkage raises the error on the subject and lowers it on no other."""
+    return SHRINKAGE if smoothed or not scheme.weight_only else 0
+
+
+def factor_all(inputs: Sequence[ActivationStats], shrinkage: float) -> list[Factor | None]:
     """None where no damping makes the Hessian positive definite. It waits for the device once for each damping."""
     factors: list[Factor | None] = [None] * len(inputs)
     for damping in DAMPING:
-        attempts = {index: _attempt(stats, damping) for index, stats in enumerate(inputs) if not factors[index]}
+        attempts = {
+            index: _attempt(stats, damping, shrinkage) for index, stats in enumerate(inputs) if not factors[index]
+        }
         if not attempts:
             break
         succeeded = torch.stack([flag for _, flag in attempts.values()]).tolist()
@@ -42,13 +50,13 @@ def factor_all(inputs: Sequence[ActivationStats]) -> list[Factor | None]:
     return factors
 
 
-def _attempt(stats: ActivationStats, damping: float) -> tuple[Factor, Tensor]:
+def _attempt(stats: ActivationStats, damping: float, shrinkage: float) -> tuple[Factor, Tensor]:
     """A factor, and a flag on the device that says whether it is valid."""
     hessian = stats.hessian
     assert hessian is not None
     ascending = hessian.diagonal().argsort(stable=True)
     # Few tokens leave most directions unobserved, and error that is pushed into those does not cancel either.
-    shrinkage = min(1.0, SHRINKAGE + (len(hessian) / stats.tokens) ** 2)
+    shrinkage = min(1.0, shrinkage + (len(hessian) / stats.tokens) ** 2)
     # Indexing both axes at once would make a GPU build two int64 matrices of the Hessian's size.
     damped = hessian.index_select(0, ascending).index_select(1, ascending)
     damped.diagonal().add_(damping * hessian.diagonal().mean()).mul_(1 + shrinkage)

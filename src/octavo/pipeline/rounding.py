@@ -149,9 +149,9 @@ def _factor_hessians(
         inputs.restore()
         if inputs.tokens < MIN_TOKENS and site.expert:
             inputs.hessian = None
-    shared = []
+    shared, shrinkage = [], hessian.shrinkage_for(task.job.scheme, bool(task.job.recipe.smooth))
     for sites in _factoring_batches(stats):
-        factors = task.run("round", partial(hessian.factor_all, [stats.sites[site] for site in sites]))
+        factors = task.run("round", partial(hessian.factor_all, [stats.sites[site] for site in sites], shrinkage))
         for site, factor in zip(sites, factors, strict=True):
             stats.sites[site].hessian = None
             names = [name for name in site.readers if name in layers]
