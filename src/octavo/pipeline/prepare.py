@@ -31,7 +31,7 @@ from octavo.pipeline.job import BUDGET_FALLBACK, BudgetTexts, Job, budget_has_fa
 from octavo.pipeline.resolve import ENOUGH_TOKENS, needs_data, resolve
 from octavo.pipeline.skipped import skipped_layers
 from octavo.recipe import Recipe, scheme_of
-from octavo.results import BUILT_IN
+from octavo.results import BUILT_IN_TITLES
 from octavo.runtime.load import require_memory
 from octavo.scheme import Scheme
 
@@ -215,7 +215,7 @@ def _with_texts(job: Job, verify: bool) -> Job:
 def _calibration_notes(job: Job, samples: Samples, length: int) -> list[str]:
     notes, texts = [], samples.sources
     # The user cannot add to the built-in data.
-    if short := [text for text in texts if text.samples < text.asked and not text.source.startswith(BUILT_IN)]:
+    if short := [text for text in texts if text.samples < text.asked and text.source not in BUILT_IN_TITLES]:
         # Folders are left out, because notes go on the card.
         counts = [f"{PurePath(text.source).name} has {text.samples} of {text.asked}" for text in short]
         notes.append(f"Calibration has fewer samples than were asked for: {abbreviate(counts, 8)}.")
