@@ -7,7 +7,8 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module OPTI
 find_package(nanobind CONFIG REQUIRED)
 
 # With nanobind's runtime in a package of its own, the module needs only the stable ABI, so one wheel serves every Python.
-nanobind_add_module(_native NOMINSIZE BACKEND_MODULE nanobind_backend csrc/module.cpp csrc/bind_layers.cpp csrc/bind_floats.cpp)
+nanobind_add_module(_native NOMINSIZE BACKEND_MODULE nanobind_backend
+  csrc/module.cpp csrc/bind_blocks.cpp csrc/bind_floats.cpp csrc/bind_layers.cpp)
 target_link_libraries(_native PRIVATE kernels)
 
 install(TARGETS _native LIBRARY DESTINATION octavo)

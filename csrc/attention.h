@@ -1,4 +1,4 @@
-// The rotary embedding, the write to the cache, and attention itself, all in float32.
+// The rotary embedding, the write to the cache, and attention for a few tokens. All compute in float32.
 #pragma once
 
 #include "dots.h"
@@ -18,6 +18,12 @@ inline void apply_rotary(float* head, const float* cos, const float* sin, int64_
     }
 }
 
+inline void cache_head(const float* head, int64_t width, Dtype dtype, void* to) {
+    if (dtype == Dtype::kFloat32) return void(std::memcpy(to, head, width * 4));
+    uint16_t* __restrict halves = static_cast<uint16_t*>(to);
+    for (int64_t i = 0; i < width; ++i) halves[i] = to_float16(head[i]);
+}
+
 void rotate(const RotateJob& job, int64_t sequence, int64_t token) {
     const Heads& h = job.heads;
     const int64_t angles = ((job.shared_angles ? 0 : sequence) * h.tokens + token) * job.rotary_dim;
@@ -28,8 +34,8 @@ void rotate(const RotateJob& job, int64_t sequence, int64_t token) {
         apply_rotary(head, job.cos + angles, job.sin + angles, job.rotary_dim);
         if (i < h.queries) continue;
         const int64_t place = h.length - h.tokens + token;
-        std::memcpy(h.keys.at(sequence, i - h.queries, place), head, h.width * 4);
-        std::memcpy(h.values.at(sequence, i - h.queries, place), head + h.shared * h.width, h.width * 4);
+        cache_head(head, h.width, h.keys.dtype, h.keys.at(sequence, i - h.queries, place));
+        cache_head(head + h.shared * h.width, h.width, h.values.dtype, h.values.at(sequence, i - h.queries, place));
     }
 }
 
@@ -72,57 +78,78 @@ struct Running {
     float divisor(int64_t r) const { return totals[r] == 0 ? 0 : 1 / totals[r]; }
 };
 
-// All these rows read the KV head whose index is `shared`.
-void attend(const AttendJob& job, int64_t sequence, int64_t shared, int64_t first, int64_t rows, float* scratch) {
-    const Heads& h = job.heads;
-    const int64_t group = h.queries / h.shared, width = h.width;
-    const auto token = [&](int64_t r) { return (first + r) / group; };
-    const auto column = [&](int64_t r) { return (shared * group + (first + r) % group) * width; };
-    const auto mask = [&](int64_t t) { return job.mask + sequence * job.mask_stride + t * job.mask_row_stride; };
-    const auto visible = [&](int64_t t) { return job.causal ? least(t + 1, h.length) : h.length; };
+// The rows from `first` on among those that read the KV head whose index is `shared`, and the keys that they may see.
+struct QueryRows {
+    const AttendJob& job;
+    const int64_t sequence, shared, first, group = job.heads.queries / job.heads.shared;
 
-    int64_t begin = 0, end = visible(token(rows - 1));
-    if (job.mask) {
-        begin = end, end = 0;
-        for (int64_t t = token(0); t <= token(rows - 1); ++t) {
+    int64_t token(int64_t r) const { return (first + r) / group; }
+    int64_t column(int64_t r) const { return (shared * group + (first + r) % group) * job.heads.width; }
+    const float* query(int64_t r) const { return job.heads.row(sequence, token(r)) + column(r); }
+    float* out(int64_t r) const {
+        return job.out + (sequence * job.heads.tokens + token(r)) * job.heads.queries * job.heads.width + column(r);
+    }
+    const uint8_t* mask(int64_t t) const { return job.mask + sequence * job.mask_stride + t * job.mask_row_stride; }
+    int64_t visible(int64_t t) const { return job.causal ? least(t + 1, job.heads.length) : job.heads.length; }
+
+    // None of the first `rows` rows sees a key outside this range.
+    std::pair<int64_t, int64_t> keys(int64_t rows) const {
+        if (!job.mask) return {0, visible(token(rows - 1))};
+        int64_t begin = job.heads.length, end = 0;
+        for (int64_t t = token(0), last = token(rows - 1); t <= last; ++t) {
             const uint8_t* seen = mask(t);
-            int64_t low = 0, high = h.length;
+            int64_t low = 0, high = job.heads.length;
             while (low < begin && !seen[low]) ++low;
             while (high > end && !seen[high - 1]) --high;
             begin = low, end = high;
         }
+        return {begin, end};
     }
+};
+
+template <Dtype kDtype>
+void attend_to(const QueryRows& q, int64_t rows, float* scratch) {
+    const AttendJob& job = q.job;
+    const Heads& h = job.heads;
+    const int64_t width = h.width;
+    const auto [begin, end] = q.keys(rows);
     Running run(rows, width, scratch);
     for (int64_t r = 0; r < rows; ++r) {
-        const float* query = h.row(sequence, token(r)) + column(r);
+        const float* query = q.query(r);
         for (int64_t i = 0; i < width; ++i) run.queries[r * width + i] = query[i] * job.scale;
     }
 
     // Values are prefetched while the keys are multiplied, and the next keys while the values are. With few rows the
     // loop is memory-bound, and short chunks keep the memory traffic even.
-    const int64_t step = rows <= kTileRows ? kKeyRun / 4 : kKeyRun;
+    const int64_t step = rows <= kTileRows ? kKeyRun / 4 : kKeyRun, size = size_of(kDtype);
     for (int64_t start = begin; start < end; start += step) {
         const int64_t count = least(step, end - start);
-        const float *keys = h.keys.at(sequence, shared, start), *values = h.values.at(sequence, shared, start);
-        for (int64_t at = 0; start == begin && at < count * width * 4; at += 64) prefetch(address_of(keys) + at);
-        const FloatJob product = {run.queries, keys, Dtype::kFloat32, run.scores, rows, width, kKeyRun, h.keys.token_stride};
-        dot_columns<Dtype::kFloat32>(product, 0, count, address_of(values));
+        const void *keys = h.keys.at(q.sequence, q.shared, start), *values = h.values.at(q.sequence, q.shared, start);
+        for (int64_t at = 0; start == begin && at < count * width * size; at += 64) prefetch(address_of(keys) + at);
+        const FloatJob product = {run.queries, keys, kDtype, run.scores, rows, width, kKeyRun, h.keys.token_stride};
+        dot_columns<kDtype>(product, 0, count, address_of(values));
         for (int64_t r = 0; r < rows; ++r) {
             if (job.mask) {
                 float* __restrict scores = run.scores + r * kKeyRun;
-                const uint8_t* seen = mask(token(r)) + start;
+                const uint8_t* seen = q.mask(q.token(r)) + start;
                 for (int64_t i = 0; i < count; ++i) scores[i] = seen[i] ? scores[i] : -INFINITY;
             }
-            run.weigh(r, count, visible(token(r)) - start);
+            run.weigh(r, count, q.visible(q.token(r)) - start);
         }
-        mix<Dtype::kFloat32>({run.scores, values, run.sums, rows, count, width, kKeyRun, h.values.token_stride, width}, address_of(keys) + count * h.keys.token_stride * 4);
+        const uintptr_t next_keys = address_of(keys) + count * h.keys.token_stride * size;
+        mix<kDtype>({run.scores, values, run.sums, rows, count, width, kKeyRun, h.values.token_stride, width}, next_keys);
     }
 
     for (int64_t r = 0; r < rows; ++r) {
-        float* out = job.out + (sequence * h.tokens + token(r)) * h.queries * width + column(r);
+        float* out = q.out(r);
         const float scale = run.divisor(r);
         for (int64_t i = 0; i < width; ++i) out[i] = run.sums[r * width + i] * scale;
     }
+}
+
+void attend(const AttendJob& job, int64_t sequence, int64_t shared, int64_t first, int64_t rows, float* scratch) {
+    const bool halves = job.heads.keys.dtype == Dtype::kFloat16;
+    (halves ? attend_to<Dtype::kFloat16> : attend_to<Dtype::kFloat32>)({job, sequence, shared, first}, rows, scratch);
 }
 
 void attend_pages(const PagedJob& job, int64_t sequence, int64_t shared, int64_t first, int64_t rows, float* scratch) {

@@ -1,5 +1,6 @@
-// Bindings for what is not quantized: the output head, norms and attention.
+// Bindings for what is not quantized: the output head, norms, attention and DeltaNet.
 #include "binding.h"
+#include "screening.h"
 
 namespace octavo {
 
@@ -10,32 +11,33 @@ Norm norm_of(const std::optional<NormParts>& parts, int64_t width) {
     return {gains.data(), offset, epsilon};
 }
 
-Heads heads_of(float* projected, int64_t sequences, int64_t tokens, int64_t row, const Strided<float>& keys,
-               const Strided<float>& values) {
+Heads heads_of(float* projected, int64_t sequences, int64_t tokens, int64_t row, const Cached& keys, const Cached& values) {
     const int64_t shared = keys.shape(1), width = keys.shape(3);
     for (int i = 0; i < 4; ++i) require(keys.shape(i) == values.shape(i), "keys and values must have one shape");
     require(int64_t(keys.shape(0)) == sequences, "the cache holds another number of sequences than the input");
     require(shared > 0 && width > 1 && keys.stride(3) == 1 && values.stride(3) == 1, "each head must be contiguous");
     const int64_t queries = row / width - 2 * shared;
     require(row % (shared * width) == 0 && queries > 0, "the projections do not fit the keys");
-    const auto states = [](const Strided<float>& a) { return States{a.data(), a.stride(0), a.stride(1), a.stride(2)}; };
+    const Dtype dtype = dtype_of(keys.dtype());
+    require(keys.dtype() == values.dtype() && dtype != Dtype::kBfloat16, "keys and values must both be float32 or float16");
+    const auto states = [=](const Cached& a) { return States{a.data(), dtype, a.stride(0), a.stride(1), a.stride(2)}; };
     return {projected, states(keys), states(values), sequences, tokens, queries, shared, width, int64_t(keys.shape(2))};
 }
 
-RotateJob rotate_job(const Heads& h, const Rotation& rotation) {
-    const auto& [query_norm, key_norm, cos, sin] = rotation;
+RotateJob rotate_job(const Heads& h, const HeadNorms& norms, const Angles& angles) {
+    const auto& [cos, sin] = angles;
     const int64_t rotary_dim = cos.shape(2);
     for (int i = 0; i < 3; ++i) require(cos.shape(i) == sin.shape(i), "cos and sin must have one shape");
     require(cos.shape(0) == 1 || int64_t(cos.shape(0)) == h.sequences, "each sequence needs its angles");
     require(int64_t(cos.shape(1)) == h.tokens && rotary_dim % 2 == 0 && rotary_dim <= h.width,
             "the angles do not fit the heads");
     require(h.length >= h.tokens, "the keys need room for the new tokens");
-    return {h, norm_of(query_norm, h.width), norm_of(key_norm, h.width), cos.data(), sin.data(), cos.shape(0) == 1,
+    return {h, norm_of(norms.first, h.width), norm_of(norms.second, h.width), cos.data(), sin.data(), cos.shape(0) == 1,
             rotary_dim};
 }
 
-AttendJob attend_job(const Heads& h, const Masking& masking, float* out) {
-    const auto& [given, causal, scale] = masking;
+AttendJob attend_job(const Heads& h, const Masking& masking, float scale, float* out) {
+    const auto& [given, causal] = masking;
     if (!given) return {h, scale, causal, nullptr, 0, 0, out};
     const Strided<const bool>& mask = *given;
     const auto spans = [&](int i, int64_t size) { return mask.shape(i) == 1 || int64_t(mask.shape(i)) == size; };
@@ -67,23 +69,53 @@ void norm(const std::string& name, Rows<const float> x, NormParts parts, Rows<fl
     run_norm(kernel, norm, x.data(), rows, width, out.data(), threads);
 }
 
-void rotate(const std::string& name, Array<float, 3> projected, Strided<float> keys, Strided<float> values,
-            Rotation rotation, int threads) {
+void rotate(const std::string& name, Array<float, 3> projected, Cached keys, Cached values, HeadNorms norms,
+            Angles angles, int threads) {
     const Heads h = heads_of(projected.data(), projected.shape(0), projected.shape(1), projected.shape(2), keys, values);
-    const RotateJob job = rotate_job(h, rotation);
+    const RotateJob job = rotate_job(h, norms, angles);
     const Kernel& kernel = find_kernel(name);
     nb::gil_scoped_release unlocked;
     run(kernel, job, threads);
 }
 
-void attend(const std::string& name, Array<float, 3> projected, Strided<float> keys, Strided<float> values,
-            Masking masking, Rows<float> out, int threads) {
+void attend(const std::string& name, Array<float, 3> projected, Cached keys, Cached values, Masking masking,
+            float scale, Rows<float> out, int threads) {
     const Heads h = heads_of(projected.data(), projected.shape(0), projected.shape(1), projected.shape(2), keys, values);
     require(count_rows(out, h.queries * h.width) == h.sequences * h.tokens, "the output has the wrong shape");
-    const AttendJob job = attend_job(h, masking, out.data());
+    const AttendJob job = attend_job(h, masking, scale, out.data());
     const Kernel& kernel = find_kernel(name);
     nb::gil_scoped_release unlocked;
     run(kernel, job, threads);
+}
+
+void delta_rule(const std::string& name, Array<const float, 3> projected, Array<const float, 3> rates,
+                Array<const float, 2> filters, std::optional<Array<const float, 3>> history, Array<const float, 1> log_decays,
+                Array<const float, 1> step_biases, NormParts norm, Array<float, 4> states, Rows<float> out, int threads) {
+    const int64_t sequences = states.shape(0), heads = states.shape(1), key_width = states.shape(2), width = states.shape(3);
+    const int64_t tokens = projected.shape(1), channels = filters.shape(0), taps = filters.shape(1), rows = sequences * tokens;
+    require(states.size() > 0 && taps > 0, "the state and the convolution must not be empty");
+    const int64_t key_heads = (channels - heads * width) / (2 * key_width);
+    require(key_heads > 0 && heads % key_heads == 0 && channels == 2 * key_heads * key_width + heads * width,
+            "the convolution does not fit the state");
+    require(count_rows(projected, channels + heads * width) == rows && count_rows(rates, 2 * heads) == rows,
+            "the state holds another number of sequences than the input");
+    require(!history || count_rows(*history, taps) == sequences * channels, "the history does not fit the convolution");
+    count_rows(log_decays, heads), count_rows(step_biases, heads);
+    require(count_rows(out, heads * width) == rows, "the output has the wrong shape");
+    const DeltaJob job = {projected.data(), rates.data(), filters.data(), history ? history->data() : nullptr,
+                          log_decays.data(), step_biases.data(), norm_of(norm, width), states.data(), out.data(),
+                          sequences, tokens, key_heads, heads, key_width, width, taps};
+    const Kernel& kernel = find_kernel(name);
+    nb::gil_scoped_release unlocked;
+    run(kernel, job, threads);
+}
+
+std::vector<int64_t> candidates(Rows<const float> logits, Array<const float, 1> errors, Rows<const float> x,
+                                Array<const bool, 1> lowered, int64_t keep) {
+    const int64_t tokens = errors.size(), rows = count_rows(logits, tokens), width = x.ndim() ? x.shape(x.ndim() - 1) : 0;
+    require(count_rows(x, width) == rows && count_rows(lowered, tokens) == 1 && keep > 0, "the inputs do not fit the logits");
+    nb::gil_scoped_release unlocked;
+    return screen({logits.data(), errors.data(), x.data(), lowered.data(), rows, tokens, width, keep});
 }
 
 // `cache` is [page][KV head][token][2 * width], as vLLM shapes it.
@@ -123,9 +155,12 @@ void define_floats(nb::module_& module) {
     module.def("float_linear", float_linear, "kernel"_a, "x"_a, "weight"_a, "out"_a.noconvert(), "threads"_a);
     module.def("norm", norm, "kernel"_a, "x"_a, "norm"_a, "out"_a.noconvert(), "threads"_a);
     module.def("rotate", rotate, "kernel"_a, "projected"_a.noconvert(), "keys"_a.noconvert(), "values"_a.noconvert(),
-               "rotation"_a, "threads"_a);
-    module.def("attend", attend, "kernel"_a, "projected"_a, "keys"_a, "values"_a, "masking"_a,
+               "norms"_a, "angles"_a, "threads"_a);
+    module.def("attend", attend, "kernel"_a, "projected"_a, "keys"_a, "values"_a, "masking"_a, "scale"_a,
                "out"_a.noconvert(), "threads"_a);
+    module.def("delta_rule", delta_rule, "kernel"_a, "projected"_a, "rates"_a, "filters"_a, "history"_a.none(), "log_decays"_a,
+               "step_biases"_a, "norm"_a, "states"_a.noconvert(), "out"_a.noconvert(), "threads"_a);
+    module.def("candidates", candidates, "logits"_a, "errors"_a, "x"_a, "lowered"_a, "keep"_a);
     module.def("attend_pages", attend_pages, "kernel"_a, "queries"_a, "cache"_a, "starts"_a, "lengths"_a, "table"_a,
                "scale"_a, "out"_a.noconvert(), "threads"_a);
 }

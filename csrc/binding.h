@@ -25,12 +25,16 @@ template <class... T>
 using Rows = nb::ndarray<T..., nb::c_contig, nb::device::cpu>;
 template <class T>
 using Strided = nb::ndarray<T, nb::ndim<4>, nb::device::cpu>;
+// Keys or values, [sequence][head][token][width].
+using Cached = nb::ndarray<nb::ndim<4>, nb::device::cpu>;
 // An RMSNorm's weight, the offset that is added to it, and epsilon.
 using NormParts = std::tuple<Array<const float, 1>, float, float>;
-// The norms of queries and of keys, then cos and sin.
-using Rotation = std::tuple<std::optional<NormParts>, std::optional<NormParts>, Array<const float, 3>, Array<const float, 3>>;
-// The mask, whether attention is causal without one, and the scale of its scores.
-using Masking = std::tuple<std::optional<Strided<const bool>>, bool, float>;
+// The norms of queries and of keys.
+using HeadNorms = std::pair<std::optional<NormParts>, std::optional<NormParts>>;
+// RoPE's cos and sin.
+using Angles = std::pair<Array<const float, 3>, Array<const float, 3>>;
+// The mask, and whether attention is causal without one.
+using Masking = std::pair<std::optional<Strided<const bool>>, bool>;
 
 inline void require(bool condition, const char* message) {
     if (!condition) throw std::invalid_argument(message);
@@ -53,12 +57,42 @@ inline Dtype dtype_of(nb::dlpack::dtype dtype) {
 
 const Kernel& find_kernel(const std::string& name);
 Norm norm_of(const std::optional<NormParts>&, int64_t width);
-Heads heads_of(float* projected, int64_t sequences, int64_t tokens, int64_t row, const Strided<float>& keys,
-               const Strided<float>& values);
-RotateJob rotate_job(const Heads&, const Rotation&);
-AttendJob attend_job(const Heads&, const Masking&, float* out);
+Heads heads_of(float* projected, int64_t sequences, int64_t tokens, int64_t row, const Cached& keys, const Cached& values);
+RotateJob rotate_job(const Heads&, const HeadNorms&, const Angles&);
+AttendJob attend_job(const Heads&, const Masking&, float scale, float* out);
+
+// The kernel, the scheme, codes as [panel][group][part][step][column * depth], scales, bias, the input's scale, N, K,
+// the size and kind of the inputs' groups, and the columns' sums if the inputs are asymmetric.
+using Parts = std::tuple<std::string, std::string, Array<const int8_t, 5>, Array<const float, 3>,
+                         std::optional<Array<const float, 1>>, float, size_t, size_t, size_t, bool,
+                         std::optional<Array<const int32_t, 1>>>;
+
+// Quantized layers are checked once, and keep their arrays alive.
+struct Linear {
+    std::vector<Parts> arrays;
+    Layer layer;
+    const Kernel* kernel;
+    int64_t n = 0;
+
+    explicit Linear(std::vector<Parts>);
+    int64_t k() const { return layer[0].k; }
+    void run(Rows<> x, Rows<> out, int threads) const;
+};
+
+// One MLP, or a block's experts.
+struct Mlps {
+    std::vector<std::pair<Linear, Linear>> linears;
+    std::vector<Mlp> mlps;
+    Activation activation;
+
+    Mlps(std::vector<std::pair<Linear, Linear>>, unsigned activation);
+    bool maps(int64_t width) const { return linears[0].first.k() == width && linears[0].second.n == width; }
+    void run(Rows<> x, Rows<> out, int threads) const;
+    void route(Rows<> x, Array<const int64_t, 2> choices, Array<const float, 2> shares, Rows<> out, int threads) const;
+};
 
 void define_layers(nb::module_&);
+void define_blocks(nb::module_&);
 void define_floats(nb::module_&);
 
 }  // namespace octavo

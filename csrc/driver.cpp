@@ -15,7 +15,9 @@ constexpr int64_t kThreadedRounding = 1 << 22;
 constexpr int64_t kMatrixBytes = 1 << 17;
 
 float* attention_scratch(int64_t width) {
-    return static_cast<float*>(buffer(Buffer::kScratch, kQueryRows * (2 * width + kKeyRun) * 4));
+    const int64_t for_few = kQueryRows * (2 * width + kKeyRun);
+    const int64_t for_prompt = 2 * width * (kPromptRows + kPromptKeys) + kPromptRows * kPromptKeys;
+    return static_cast<float*>(buffer(Buffer::kScratch, std::max(for_few, for_prompt) * 4));
 }
 
 }  // namespace
@@ -40,15 +42,24 @@ void run(const Kernel& kernel, const RotateJob& job, int threads) {
 
 void run(const Kernel& kernel, const AttendJob& job, int threads) {
     const Heads& h = job.heads;
-    const int64_t rows = h.tokens * (h.queries / h.shared), blocks = ceil_div(rows, kQueryRows);
-    const int64_t heads = h.sequences * h.shared;
+    const bool is_prompt = h.tokens >= kPromptTokens;
+    const auto attend = is_prompt ? kernel.attend_prompt : kernel.attend;
+    const int64_t step = is_prompt ? kPromptRows : kQueryRows;
+    const int64_t rows = h.tokens * (h.queries / h.shared), blocks = ceil_div(rows, step), heads = h.sequences * h.shared;
 #pragma omp parallel for num_threads(team(threads, heads * rows * h.length * h.width)) schedule(dynamic)
     for (int64_t item = 0; item < heads * blocks; ++item) {
         // The last tokens see the most keys, so they go first.
-        const int64_t head = item / blocks, first = (blocks - 1 - item % blocks) * kQueryRows;
-        float* scratch = attention_scratch(h.width);
-        kernel.attend(job, head / h.shared, head % h.shared, first, std::min(kQueryRows, rows - first), scratch);
+        const int64_t head = item / blocks, first = (blocks - 1 - item % blocks) * step;
+        attend(job, head / h.shared, head % h.shared, first, std::min(step, rows - first), attention_scratch(h.width));
     }
+}
+
+void run(const Kernel& kernel, const DeltaJob& job, int threads) {
+    const int64_t heads = job.sequences * job.heads;
+    const int64_t floats = (2 * job.key_width + job.value_width) * (2 * job.taps + 1) + job.value_width;
+#pragma omp parallel for num_threads(team(threads, heads * job.tokens * job.key_width * job.value_width)) schedule(dynamic)
+    for (int64_t head = 0; head < heads; ++head)
+        kernel.delta_rule(job, head / job.heads, head % job.heads, static_cast<float*>(buffer(Buffer::kScratch, floats * 4)));
 }
 
 void run(const Kernel& kernel, const PagedJob& job, int threads) {

@@ -13,6 +13,7 @@ std::vector<std::pair<std::string, Kernel>> detect();
 
 // Weights that read the same input, and whose outputs are concatenated.
 using Layer = std::vector<Weight>;
+int64_t width_of(const Layer&);
 
 struct Input {
     const void* data;
@@ -20,7 +21,8 @@ struct Input {
     int64_t rows;
 };
 
-// down(activation(gate) * up), where `first` is the fused gate and up projection.
+// down(activation(gate) * up), where `first` is the fused gate and up projection. If that is only as wide as the input
+// of `down`, it is down(activation(up)).
 struct Mlp {
     Layer first, down;
 };
@@ -39,6 +41,7 @@ void run_norm(const Kernel&, const Norm&, const float* x, int64_t rows, int64_t 
 void run(const Kernel&, const FloatJob&, int threads);
 void run(const Kernel&, const RotateJob&, int threads);
 void run(const Kernel&, const AttendJob&, int threads);
+void run(const Kernel&, const DeltaJob&, int threads);
 void run(const Kernel&, const PagedJob&, int threads);
 void run(const Kernel&, const RoundJob&, int threads);
 void run(const Kernel&, const SolveJob&, int threads);

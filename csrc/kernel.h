@@ -75,12 +75,20 @@ struct Norm {
     float offset, epsilon;
 };
 
-// Keys or values, [sequence][head][token][width].
+// LayerNorm: subtracts the mean, divides by the standard deviation, multiplies by the gains and adds the biases.
+struct LayerNorm {
+    const float *gains, *biases;
+    float epsilon;
+};
+
+// Keys or values, [sequence][head][token][width], in float32 or float16.
 struct States {
-    float* data;
+    void* data;
+    Dtype dtype;
     int64_t sequence_stride, head_stride, token_stride;
-    __attribute__((always_inline)) float* at(int64_t sequence, int64_t head, int64_t token) const {
-        return data + sequence * sequence_stride + head * head_stride + token * token_stride;
+    __attribute__((always_inline)) void* at(int64_t sequence, int64_t head, int64_t token) const {
+        const int64_t index = sequence * sequence_stride + head * head_stride + token * token_stride;
+        return static_cast<char*>(data) + index * size_of(dtype);
     }
 };
 
@@ -104,6 +112,8 @@ struct RotateJob {
 
 // Attention takes this many rows of queries against this many keys at a time, so that each step fits the level-1 cache.
 constexpr int64_t kQueryRows = 30, kKeyRun = 128;
+// The same for a prompt of at least kPromptTokens, whose vectors run along the rows.
+constexpr int64_t kPromptRows = 32, kPromptKeys = 48, kPromptTokens = 64;
 
 struct AttendJob {
     Heads heads;
@@ -122,6 +132,20 @@ struct PagedJob {
     const int32_t *starts, *lengths, *table;  // for each sequence: its first query, its number of keys, and its pages
     int64_t sequences, heads, shared, width, page, query_stride, page_stride, table_stride;
     float scale;
+};
+
+// Gated DeltaNet, from its input projections to the input of its output projection. There are `key_heads` of queries
+// and of keys, which `heads` of values share.
+struct DeltaJob {
+    const float* projected;  // [sequence][token]: queries, keys, values, and the output's gates
+    const float* rates;      // [sequence][token]: each head's input for its update rate, then each head's for its decay
+    const float* filters;    // [channel][tap]: the causal convolution of queries, keys and values
+    const float* history;    // [sequence][channel][tap]: its last inputs, or null at the start
+    const float *log_decays, *step_biases;  // [head]
+    Norm norm;
+    float* states;  // [sequence][head][key_width][value_width], updated in place
+    float* out;     // [sequence][token][head][value_width]
+    int64_t sequences, tokens, key_heads, heads, key_width, value_width, taps;
 };
 
 // Round-to-nearest, with one scale for every `group_size` weights. Each scale is exactly representable in `scale_dtype`.
@@ -155,13 +179,19 @@ struct Kernel {
     Product w8a8, w8a16, fp8;
     void (*dots)(const FloatJob&, int64_t first_column, int64_t end);
     void (*widen)(const void* halves, Dtype, int64_t count, float* to);
+    // `ups` is null for an MLP without a gate.
     void (*gate)(Activation, const float* gates, const float* ups, int64_t count, float* to);
     void (*add_share)(const float* from, float share, int64_t count, float* to);
     void (*normalise)(const Norm&, const float* x, int64_t count, float* to);
+    void (*add_and_normalise)(const LayerNorm&, const float* x, const float* residual, int64_t count, float* to);
     void (*rotate)(const RotateJob&, int64_t sequence, int64_t token);
     // `scratch` holds kQueryRows * (2 * width + kKeyRun) floats.
     void (*attend)(const AttendJob&, int64_t sequence, int64_t shared, int64_t first_row, int64_t rows, float* scratch);
+    // `scratch` holds 2 * width * (kPromptRows + kPromptKeys) + kPromptRows * kPromptKeys floats.
+    void (*attend_prompt)(const AttendJob&, int64_t sequence, int64_t shared, int64_t first_row, int64_t rows, float* scratch);
     void (*attend_pages)(const PagedJob&, int64_t sequence, int64_t shared, int64_t first_row, int64_t rows, float* scratch);
+    // `scratch` holds (2 * key_width + value_width) * (2 * taps + 1) + value_width floats.
+    void (*delta_rule)(const DeltaJob&, int64_t sequence, int64_t head, float* scratch);
     void (*round_group)(const RoundJob&, int64_t group);
     void (*solve_strip)(const SolveJob&, int64_t strip);
 };

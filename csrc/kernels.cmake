@@ -6,7 +6,8 @@ find_package(Threads REQUIRED)
 include(CheckCXXCompilerFlag)
 
 set(CSRC ${CMAKE_CURRENT_LIST_DIR})
-add_library(kernels STATIC ${CSRC}/detect.cpp ${CSRC}/driver.cpp ${CSRC}/layers.cpp ${CSRC}/threads.cpp ${CSRC}/portable.cpp)
+add_library(kernels STATIC ${CSRC}/blocks.cpp ${CSRC}/detect.cpp ${CSRC}/driver.cpp ${CSRC}/layers.cpp
+  ${CSRC}/portable.cpp ${CSRC}/screening.cpp ${CSRC}/threads.cpp)
 set_target_properties(kernels PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 target_include_directories(kernels PUBLIC ${CSRC})
 # Without trapping maths the compiler may vectorise comparisons; results are the same.

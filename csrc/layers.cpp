@@ -19,12 +19,6 @@ struct Group {
     int64_t first, rows;
 };
 
-int64_t width_of(const Layer& layer) {
-    int64_t width = 0;
-    for (const Weight& weight : layer) width += weight.n;
-    return width;
-}
-
 bool round_alike(const Weight& a, const Weight& b) {
     return a.product == b.product && a.input_scale == b.input_scale && a.groups == b.groups && a.parts == b.parts &&
            a.steps == b.steps && a.input_group == b.input_group && a.power_of_two == b.power_of_two &&
@@ -126,11 +120,11 @@ auto rows_of(const Kernel& kernel, Input x, Choose choose) {
 template <class Source>
 void run_gated(const Kernel& kernel, const std::vector<Group>& firsts, const std::vector<Group>& downs,
                Activation activation, Source source, void* out, Output output, int threads) {
-    const int64_t rows = firsts.back().first + firsts.back().rows;
-    auto* hidden = static_cast<float*>(buffer(Buffer::kHidden, rows * width_of(*firsts[0].layer) * 4));
+    const int64_t rows = firsts.back().first + firsts.back().rows, width = width_of(*firsts[0].layer);
+    auto* hidden = static_cast<float*>(buffer(Buffer::kHidden, rows * width * 4));
     run_stage(firsts, source, hidden, Output::kFloat32, threads);
     const auto gated = [&](int64_t row, int64_t k, float* spare) -> const float* {
-        kernel.gate(activation, hidden + row * 2 * k, hidden + row * 2 * k + k, k, spare);
+        kernel.gate(activation, hidden + row * width, width > k ? hidden + row * width + k : nullptr, k, spare);
         return spare;
     };
     run_stage(downs, gated, out, output, threads);
@@ -149,6 +143,12 @@ void in_batches(const Kernel& kernel, Input x, void* out, Output output, int64_t
 }
 
 }  // namespace
+
+int64_t width_of(const Layer& layer) {
+    int64_t width = 0;
+    for (const Weight& weight : layer) width += weight.n;
+    return width;
+}
 
 void run_linear(const Kernel& kernel, const Layer& layer, Input x, void* out, Output output, int threads) {
     in_batches(kernel, x, out, output, width_of(layer), [&](auto source, int64_t rows, void* to) {

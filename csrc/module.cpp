@@ -55,6 +55,7 @@ NB_MODULE(_native, module) {
         return names;
     });
     define_layers(module);
+    define_blocks(module);
     define_floats(module);
     module.def("round_weight", round_weight, "kernel"_a, "weight"_a, "dtype"_a, "scale_dtype"_a, "fp8"_a,
                "narrow"_a, "search"_a, "codes"_a.noconvert(), "scales"_a.noconvert(), "threads"_a);

@@ -16,7 +16,7 @@ inline int team(int wanted, int64_t work, int64_t enough = 1 << 16) { return wor
 
 // Memory of the calling thread, aligned to 64 bytes and kept between calls: fresh pages would cost more than a small
 // matmul. It is valid until that thread asks for the same kind of buffer again.
-enum class Buffer { kScratch, kRow, kRounded, kHidden, kResults, kBlock, kCount };
+enum class Buffer { kScratch, kRow, kRounded, kHidden, kResults, kRouting, kShared, kBlock, kCount };
 void* buffer(Buffer, int64_t bytes);
 
 }  // namespace octavo

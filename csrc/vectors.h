@@ -98,6 +98,16 @@ inline uint16_t to_bfloat16(float x) {
     return x != x ? 0x7fc0 : uint16_t((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
+// Rounds to nearest, ties to even. Beyond 65,504 it gives infinity.
+inline uint16_t to_float16(float x) {
+    const uint32_t bits = bits_as<uint32_t>(x), magnitude = bits & 0x7fffffff;
+    const uint32_t normal = (magnitude - ((127 - 15) << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+    // The last bit of a float between 0.5 and 1 is worth 2^-24, as that of a subnormal float16 is.
+    const uint32_t subnormal = bits_as<uint32_t>(bits_as<float>(magnitude) + 0.5f) - bits_as<uint32_t>(0.5f);
+    const uint32_t finite = magnitude < (127 - 14) << 23 ? subnormal : normal < 0x7c00 ? normal : 0x7c00;
+    return uint16_t((magnitude > 0x7f800000 ? 0x7e00 : finite) | (bits >> 16 & 0x8000));
+}
+
 // The sums of neighbouring lanes: those of `a`, then those of `b`.
 template <int... kLane>
 inline Floats add_pairs(Floats a, Floats b, std::integer_sequence<int, kLane...>) {

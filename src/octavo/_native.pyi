@@ -5,8 +5,9 @@ from torch import Tensor
 # A DLPack capsule, which can be passed to only one call.
 _Array = Any
 _Norm = tuple[_Array, float, float]
-_Rope = tuple[_Norm | None, _Norm | None, _Array, _Array]
-_Mask = tuple[_Array | None, bool, float]
+_Norms = tuple[_Norm | None, _Norm | None]
+_Angles = tuple[_Array, _Array]
+_Mask = tuple[_Array | None, bool]
 _Weight = tuple[str, str, _Array, _Array, _Array | None, float, int, int, int, bool, _Array | None]
 
 SOLVE_COLUMNS: int
@@ -20,30 +21,64 @@ class Mlps:
     def run(self, x: _Array, out: _Array, threads: int) -> None: ...
     def route(self, x: _Array, choices: _Array, shares: _Array, out: _Array, threads: int) -> None: ...
 
+class FeedForward:
+    def __init__(
+        self, mlps: Mlps, router: tuple[_Array, int, bool] | None, shared: Mlps | None, shared_gate: _Array | None
+    ) -> None: ...
+    def run(self, x: _Array, out: _Array, threads: int) -> None: ...
+
+class DecoderBlock:
+    def __init__(
+        self,
+        project: Linear,
+        output: Linear,
+        feed_forward: FeedForward | None,
+        norms: _Norms,
+        head_norms: _Norms,
+        multiplier: float,
+        scale: float,
+    ) -> None: ...
+
 def kernels() -> list[str]: ...
 def limit_threads(most: int, /) -> None: ...
 def usable_threads(wanted: int, /) -> int: ...
 def layout(kernel: str, scheme: str) -> tuple[int, int, int]: ...
 def float_linear(kernel: str, x: _Array, weight: _Array, out: _Array, threads: int) -> None: ...
 def norm(kernel: str, x: _Array, norm: _Norm, out: _Array, threads: int) -> None: ...
-def rotate(kernel: str, qkv: _Array, keys: _Array, values: _Array, rope: _Rope, threads: int, /) -> None: ...
-def attend(
-    kernel: str, qkv: _Array, keys: _Array, values: _Array, mask: _Mask, out: _Array, threads: int, /
+def candidates(logits: _Array, errors: _Array, x: _Array, lowered: _Array, keep: int) -> list[int]: ...
+def rotate(
+    kernel: str, qkv: _Array, keys: _Array, values: _Array, norms: _Norms, angles: _Angles, threads: int, /
 ) -> None: ...
-def block(
-    qkv_proj: Linear,
-    o_proj: Linear,
-    mlps: Mlps | None,
-    norms: tuple[_Norm, _Norm],
-    multiplier: float,
-    x: _Array,
-    keys: _Array,
-    values: _Array,
-    rope: _Rope,
-    mask: _Mask,
+def attend(
+    kernel: str, qkv: _Array, keys: _Array, values: _Array, mask: _Mask, scale: float, out: _Array, threads: int, /
+) -> None: ...
+def delta_rule(
+    kernel: str,
+    projected: _Array,
+    rates: _Array,
+    filters: _Array,
+    history: _Array | None,
+    log_decays: _Array,
+    step_biases: _Array,
+    norm: _Norm,
+    states: _Array,
     out: _Array,
     threads: int,
-    /,
+) -> None: ...
+def decoder_blocks(
+    calls: list[tuple[DecoderBlock, _Array, _Array, _Mask]], x: _Array, angles: _Angles, out: _Array, threads: int
+) -> None: ...
+def encoder_block(
+    project: Linear,
+    output: Linear,
+    mlps: Mlps,
+    norms: tuple[tuple[_Array, _Array, float], tuple[_Array, _Array, float]],
+    heads: int,
+    scale: float,
+    x: _Array,
+    masking: _Mask,
+    out: _Array,
+    threads: int,
 ) -> None: ...
 def attend_pages(
     kernel: str,

@@ -132,7 +132,8 @@ static void check_attention(const Kernel& kernel, int64_t tokens, int64_t width)
             turned[head * width + i] = sum / std::sqrt(squares / width + 0.01);
         }
     }
-    const Heads heads = {projected.data(), {keys.data(), 0, 0, width}, {values.data(), 0, 0, width}, 1, tokens, 2, 1, width, tokens};
+    const Heads heads = {projected.data(), {keys.data(), Dtype::kFloat32, 0, 0, width}, {values.data(), Dtype::kFloat32, 0, 0, width},
+                         1, tokens, 2, 1, width, tokens};
     const Norm norm = {gains.data(), 0, 0.01};
     run(kernel, RotateJob{heads, norm, norm, cos.data(), sin.data(), true, width}, kThreads);
     run(kernel, AttendJob{heads, 0.1, true, nullptr, 0, 0, out.data()}, kThreads);

@@ -8,18 +8,17 @@ import weakref
 import pytest
 import tiny
 import torch
-from transformers import DynamicCache
+from transformers import AutoModel, DynamicCache
 
 import octavo
 from octavo.checkpoint.source import locate
 from octavo.families.family import Family
 from octavo.families.known import FAMILIES
 from octavo.models import walker
-from octavo.runtime import fused
+from octavo.runtime.fused.overrides import Override
 from octavo.runtime.load import open_checkpoint
 
 IDS = torch.cat([tiny.token_ids(21, seed) for seed in range(3)])
-PLAIN = [name for name in tiny.DECODERS if FAMILIES[name].fused_kernels == "all"]
 
 
 @pytest.fixture(autouse=True)
@@ -35,8 +34,8 @@ def pair(quantized):
     def load(model_type="qwen3", **choices):
         ours, stock = (octavo.load(quantized(model_type, scheme="w8a16", **choices)) for _ in range(2))
         for module in stock.modules():
-            if isinstance(module.forward, fused._Forward):
-                del module.forward
+            for name in [name for name, value in vars(module).items() if isinstance(value, Override)]:
+                delattr(module, name)
         return ours, stock
 
     return load
@@ -60,11 +59,11 @@ def test_every_family_generates_the_same(pair, model_type, padded):
     assert_same(*(generated(model, padded) for model in pair(model_type)))
 
 
-@pytest.mark.parametrize("model_type", PLAIN)
+@pytest.mark.parametrize("model_type", tiny.DECODERS)
 def test_generation_is_fused_throughout(pair, model_type, monkeypatch):
     ours, _ = pair(model_type)
-    fused_classes = ["MLP", "Attention", "Experts"]
-    if model_type != "gemma3_text":
+    fused_classes = ["MLP", "Attention", "Experts", "MoE", "SparseMoeBlock", "GatedDeltaNet"]
+    if not model_type.startswith(("gemma3", "qwen3_5")):
         fused_classes.append("DecoderLayer")
     for kind in {type(module) for module in ours.model.layers.modules()}:
         if kind.__name__.endswith(tuple(fused_classes)):
@@ -175,3 +174,27 @@ def test_a_family_that_has_not_opted_in_keeps_its_own_modules(original, out, mon
     octavo.quantize(original("olmoe"), out, octavo.Recipe(samples=2), verify=False)
     expected = tiny.logits(tiny.pretrained(original("olmoe")))
     assert tiny.typical_error(tiny.logits(octavo.load(out)), expected) < 0.1
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3_5_moe_text"])
+def test_a_hybrid_continues_its_cache_with_several_tokens(pair, model_type):
+    ours, stock = pair(model_type)
+    cache, pieces = DynamicCache(config=ours.config), IDS.split([2, 1, 11, 7], 1)
+    assert_same(torch.cat([ours(ids, past_key_values=cache).logits for ids in pieces], 1), stock(IDS).logits)
+
+
+@pytest.mark.parametrize("length", [1, 21, 63 * 2])
+@pytest.mark.parametrize("model_type", [*tiny.ENCODERS, "roberta", "camembert", "electra"])
+def test_an_encoder_is_fused_throughout(tmp_path, model_type, length, monkeypatch):
+    original = tiny.save_model(tmp_path / "original", tiny.config_of("bert"), auto=AutoModel)
+    tiny.edit_config(original, model_type=model_type, architectures=None, embedding_size=tiny.COMMON["hidden_size"])
+    octavo.quantize(original, tmp_path / "out", octavo.Recipe(scheme="w8a16", kind="embedder"), verify=False)
+    ours, ids = octavo.load(tmp_path / "out"), IDS.repeat(3, 6)[:, :length]
+    mask = torch.arange(length) <= torch.arange(9)[:, None] * 17
+    stock = copy.deepcopy(ours)
+    for block in stock.encoder.layer:
+        del block.forward
+    expected = [stock(ids, given).last_hidden_state for given in (mask, None)]
+    monkeypatch.setattr(type(ours.encoder.layer[0]), "forward", None)
+    for given, states in zip((mask, None), expected, strict=True):
+        assert_same(ours(ids, given).last_hidden_state, states)

@@ -10,18 +10,21 @@ import sys
 import time
 import timeit
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import GenerationConfig
 
 from octavo.benchmark.peak_memory import own_peak
 from octavo.checkpoint.source import loadable_folder, locate
 from octavo.errors import OctavoError
 from octavo.kernels import dispatch
 from octavo.models import architecture
+from octavo.runtime import fast_generate
 from octavo.runtime.load import assemble, open_checkpoint
 from octavo.util import devices
 
@@ -33,7 +36,10 @@ def _load(folder: str, kind: Any, dtype: str | None, device: torch.device) -> An
     """Without a dtype, a checkpoint on our kernels. With one, the original, as transformers itself runs it."""
     source = locate(Path(folder))
     if dtype is None:
-        return assemble(open_checkpoint(source, kind, device))
+        loaded = assemble(open_checkpoint(source, kind, device), tables_on_disk=True)
+        # Decoding is greedy, and no token ends it early.
+        loaded.generation_config = GenerationConfig(use_cache=True)
+        return loaded
     skeleton = architecture.build(source, kind)
     # The implementations are named explicitly, because a config could otherwise name code on the Hub.
     stacked = any(value.ndim == 3 and "experts" in name for name, value in skeleton.named_parameters())
@@ -63,15 +69,32 @@ def _decode_step(model: Any, ids: Tensor, state: dict[str, Any]) -> tuple[Tensor
     return next_ids, {key: output[key] for key in output if key.startswith(("past", "cache"))}
 
 
+@dataclass
+class _Ticks:
+    """A streamer. `generate` first hands it the prompt, and then each step's tokens as a vector."""
+
+    on_token: Callable[[], None]
+
+    def put(self, tokens: Tensor) -> None:
+        if tokens.ndim == 1:
+            self.on_token()
+
+    def end(self) -> None:
+        pass
+
+
 def _generate(model: Any, ids: Tensor, length: int, on_token: Callable[[], None] = lambda: None) -> float:
     """The seconds taken to generate `length` tokens or, if that is 0, to run one forward pass."""
     started, state = time.perf_counter(), dict[str, Any]()
-    for _ in range(length):
-        ids, state = _decode_step(model, ids, state)
-        on_token()
     if not length:
         model(input_ids=ids)
         on_token()
+    elif fast_generate.is_installed(model):
+        model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=length, streamer=_Ticks(on_token))
+    else:
+        for _ in range(length):
+            ids, state = _decode_step(model, ids, state)
+            on_token()
     devices.synchronize(ids.device)
     return time.perf_counter() - started
 

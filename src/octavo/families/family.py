@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -23,9 +22,9 @@ class Family:
 
     # The layer of its vision tower that writes to the residual stream.
     projector: str | None = None
-    # Which of its modules our fused CPU kernels may replace. "all" adds attention, which must then consist of the
-    # projections, optional norms of each head, the rotary embedding, softmax and `o_proj`, and nothing else.
-    fused_kernels: Literal["none", "mlp_and_norms", "all"] = "none"
+    # Whether our fused CPU kernels may replace its decoder's modules. Attention must then consist of the projections,
+    # optional norms of each head, the rotary embedding, softmax and `o_proj`, and a router must take a softmax's top k.
+    fused_kernels: bool = False
 
     # An encoder has no KV cache and no head.
     encoder: bool = False

@@ -7,7 +7,7 @@ from typing import Any
 from octavo.families.family import Family, VllmGap
 
 # A decoder whose blocks compute what Llama's or Qwen3's do.
-_standard = partial(Family, fused_kernels="all")
+_standard = partial(Family, fused_kernels=True)
 
 _QWEN3 = _standard("Qwen3", tool_parser="hermes", reasoning_parser="qwen3", gguf_architecture="qwen3")
 _QWEN3_RERANKER = {
@@ -18,7 +18,7 @@ _QWEN3_RERANKER = {
 _QWEN3_5 = Family(
     "Qwen3.5",
     projector="merger.linear_fc2",
-    fused_kernels="mlp_and_norms",
+    fused_kernels=True,
     tool_parser="qwen3_coder",
     reasoning_parser="qwen3",
     vllm_gaps=(

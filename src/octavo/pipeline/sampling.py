@@ -15,7 +15,7 @@ from octavo.data.prompting import LENGTH, Prompter
 from octavo.errors import OctavoError, SourceError, summary
 from octavo.methods import rtn
 from octavo.models.model import Model, Substitute, linear_shape
-from octavo.runtime.fused import fuse
+from octavo.runtime.fused.install import fuse
 from octavo.runtime.load import assemble
 from octavo.runtime.modules import linear_for
 from octavo.scheme import W8A16

@@ -47,7 +47,7 @@ def answer(checkpoint: str, prompt: str, max_tokens: int, emit: Callable[[str], 
         # An encoder-decoder's output starts with a few special tokens instead of the prompt.
         start = 0 if opened.is_seq2seq else prompt_tokens
         room = context - (start or architecture.DECODER_PROMPT)
-        model = assemble(opened)
+        model = assemble(opened, tables_on_disk=True)
         log.info("Device: %s. Kernel: %s", devices.describe(chosen), dispatch.kernel_name(chosen))
 
         class Streamer(TextStreamer):

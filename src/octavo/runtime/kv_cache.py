@@ -1,13 +1,33 @@
 """Growing transformers' KV cache in place. On its own, it copies every key and value for each new token."""
 
+import math
+import mmap
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 # A new buffer has 25% spare tokens, so that the copying stays linear in the length. It has at least this many.
 _MIN_SPARE = 64
+# A compact cache is float16 after this many tokens, in all its sequences together. Before that, it would save little.
+FLOAT32_TOKENS = 512
+
+Shape = tuple[int, int, int, int]  # batch, heads, tokens, head_dim
+
+
+class CompactCache(DynamicCache):
+    """A cache that changes to float16 as it grows, as those of serving engines are. Attention stays in float32."""
+
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        shape: Any = key_states.shape
+        is_plain = len(shape) == 4 and shape == value_states.shape and key_states.dtype is torch.float32
+        if not is_plain or not (states := extend(self, layer_idx, shape)):
+            return super().update(key_states, value_states, layer_idx, *args, **kwargs)
+        for cached, new in zip(states, (key_states, value_states), strict=True):
+            cached[:, :, -shape[2] :] = new
+        return states[0].float(), states[1].float()
 
 
 @dataclass
@@ -19,26 +39,35 @@ class _Buffer:
     views: tuple[Tensor, Tensor] | None = None
 
 
-def extend(cache: Any, index: int, x: Tensor, heads: int, head_dim: int) -> tuple[Tensor, Tensor] | None:
-    """One layer's keys and values, with space for the tokens of `x` at the end. None if the cache is unsupported."""
-    if type(cache) is not DynamicCache or cache.offloading or index >= len(cache.layers):
+def can_extend(cache: Any, index: int) -> bool:
+    if type(cache) not in (DynamicCache, CompactCache) or cache.offloading or index >= len(cache.layers):
+        return False
+    layer = cache.layers[index]
+    is_sliding = type(layer) is DynamicSlidingWindowLayer and not getattr(layer, "record_past", False)
+    return is_sliding or type(layer) is DynamicLayer
+
+
+def extend(cache: Any, index: int, new: Shape) -> tuple[Tensor, Tensor] | None:
+    """One layer's keys and values, with space for the `new` ones at the end. None if the cache is unsupported."""
+    if not can_extend(cache, index):
         return None
     layer: Any = cache.layers[index]
-    sliding = type(layer) is DynamicSlidingWindowLayer and not getattr(layer, "record_past", False)
-    if not sliding and type(layer) is not DynamicLayer:
-        return None
     if not layer.is_initialized:
-        layer.lazy_initialization(x, x)
+        layer.lazy_initialization(torch.empty(0), torch.empty(0))
 
-    (batch, tokens, _), shape = x.shape, layer.keys.shape
+    (batch, heads, tokens, head_dim), shape = new, layer.keys.shape
     cached = shape[2] if len(shape) == 4 else 0
     if cached and shape != (batch, heads, cached, head_dim):
         return None
     buffer, length = vars(layer).get("_buffer"), cached + tokens
+    seen = layer.cumulative_length + tokens if layer.is_sliding else length
+    dtype = torch.float16 if type(cache) is CompactCache and batch * seen > FLOAT32_TOKENS else torch.float32
     unchanged = buffer and buffer.views[0] is layer.keys and buffer.views[1] is layer.values
-    if not (buffer and unchanged and cached and buffer.end + tokens <= buffer.keys.shape[2]):
+    if not (
+        buffer and unchanged and cached and buffer.end + tokens <= buffer.keys.shape[2] and buffer.keys.dtype is dtype
+    ):
         size = batch, heads, length + max(_MIN_SPARE, length // 4), head_dim
-        buffer = layer._buffer = _Buffer(x.new_empty(size), x.new_empty(size), cached)
+        buffer = layer._buffer = _Buffer(_allocate(size, dtype), _allocate(size, dtype), cached)
         if cached:
             buffer.keys[:, :, :cached], buffer.values[:, :, :cached] = layer.keys, layer.values
 
@@ -47,8 +76,16 @@ def extend(cache: Any, index: int, x: Tensor, heads: int, head_dim: int) -> tupl
     keys, values = buffer.keys.as_strided(*layout), buffer.values.as_strided(*layout)
     buffer.end += tokens
     buffer.views = keys, values
-    if sliding:
+    if layer.is_sliding:
         layer.cumulative_length += tokens
         buffer.views = keys[:, :, 1 - layer.sliding_window :], values[:, :, 1 - layer.sliding_window :]
     layer.keys, layer.values = buffer.views
     return keys, values
+
+
+def _allocate(size: Shape, dtype: torch.dtype) -> Tensor:
+    """A large cache bypasses malloc, which would keep the buffers that it outgrew. Unused pages then take no memory."""
+    if dtype is torch.float32:
+        return torch.empty(size, dtype=dtype)
+    pages = mmap.mmap(-1, math.prod(size) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    return torch.frombuffer(pages, dtype=dtype).view(size)

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from octavo.checkpoint.side_checks import generation_config
 from octavo.checkpoint.source import Source, locate, weights_note
+from octavo.checkpoint.store import Stored
 from octavo.checkpoint.views import Quantized
 from octavo.deploy import hardware
 from octavo.errors import OctavoError, abbreviate
@@ -19,7 +20,8 @@ from octavo.kernels import dispatch
 from octavo.models.materialize import embed, embed_in_float32, materialize
 from octavo.models.model import Model, Substitute, linear_shape
 from octavo.recipe import Kind
-from octavo.runtime.fused import fuse
+from octavo.runtime import fast_generate
+from octavo.runtime.fused.install import fuse
 from octavo.runtime.modules import (
     GpuLinear,
     QuantizedLinear,
@@ -29,9 +31,13 @@ from octavo.runtime.modules import (
     linear_for,
     with_fp8_cache,
 )
+from octavo.runtime.tables import Head, TableOnDisk
 from octavo.util import devices
 from octavo.util.files import format_size
 from octavo.util.progress import log
+
+# An embedding's or a head's weight.
+_Table = nn.Parameter | QuantizedLinear | GpuLinear | TableOnDisk
 
 
 def load(checkpoint: str | os.PathLike[str], device: str | torch.device = "auto") -> PreTrainedModel:
@@ -111,8 +117,8 @@ def require_memory(model: Model, purpose: str) -> None:
         )
 
 
-def assemble(model: Model) -> PreTrainedModel:
-    """The whole model in memory."""
+def assemble(model: Model, tables_on_disk: bool = False) -> PreTrainedModel:
+    """The whole model in memory. With `tables_on_disk`, the checkpoint's files must stay as they are while it runs."""
     # A head that is not a plain linear layer stays as transformers builds it.
     head = model.head if model.head and linear_shape(model.skeleton.get_submodule(model.head)) else None
     keys = {name: model.stored_as[f"{name}.weight"] for name in (*model.embeddings, head) if name}
@@ -120,28 +126,32 @@ def assemble(model: Model) -> PreTrainedModel:
     loaded = cast(PreTrainedModel, materialize(model, "", {f"{name}.weight" for name in keys}, dtype))
     bias = cast(nn.Parameter | None, loaded.get_submodule(head).bias) if head else None
     # Each stored tensor is read once, so that a tied embedding and head share their memory.
-    tables = {keys[head]: _table(model, keys[head], bias)} if head else {}
+    on_disk = tables_on_disk and fast_generate.screens(model) and bias is None
+    tables = {keys[head]: _table(model, keys[head], bias, on_disk)} if head else {}
     if keys[model.embedding] not in tables:
-        tables[keys[model.embedding]] = _table(model, keys[model.embedding], None)
+        tables[keys[model.embedding]] = _table(model, keys[model.embedding], None, on_disk)
     for embedding in map(loaded.get_submodule, model.embeddings):
-        _install_table(embedding, tables[keys[model.embedding]], dtype)
+        _install_table(embedding, tables[keys[model.embedding]], dtype, model.device)
     if head:
         table = tables[keys[head]]
         if isinstance(table, nn.Parameter) and len(table) != model.head_rows:
             table = nn.Parameter(table[: model.head_rows], False)
-        loaded.set_submodule(head, StoredLinear(table, bias) if isinstance(table, nn.Parameter) else table)
+        loaded.set_submodule(head, Head(table, bias) if isinstance(table, nn.Parameter) else table)
 
     settings = model.source.folder / "generation_config.json"
     if model.head and settings.is_file():
         loaded.generation_config = generation_config(settings)
+    fast_generate.install(model, loaded)
     loaded.save_pretrained = _refuse_to_save  # type: ignore[method-assign]
     return loaded
 
 
-def _table(model: Model, key: str, bias: nn.Parameter | None) -> nn.Parameter | QuantizedLinear | GpuLinear:
-    """An embedding's or a head's weight. It stays in 8 bits if a kernel can use it as it is."""
+def _table(model: Model, key: str, bias: nn.Parameter | None, on_disk: bool) -> _Table:
+    """It stays in 8 bits if a kernel can use it as it is."""
     stored = model.store[key]
     is_padded = model.head and key == model.stored_as[f"{model.head}.weight"] and stored.shape[0] != model.head_rows
+    if on_disk and not is_padded and type(stored) is Stored and stored.offset is not None:
+        return TableOnDisk(stored)
     if (
         is_padded
         or not isinstance(stored, Quantized)
@@ -152,7 +162,7 @@ def _table(model: Model, key: str, bias: nn.Parameter | None) -> nn.Parameter | 
     return (QuantizedLinear if model.device == devices.CPU else GpuLinear)(stored.weight().to(model.device), bias)
 
 
-def _install_table(embedding: nn.Module, table: nn.Parameter | QuantizedLinear | GpuLinear, dtype: torch.dtype) -> None:
+def _install_table(embedding: nn.Module, table: _Table, dtype: torch.dtype, device: torch.device) -> None:
     if isinstance(table, nn.Parameter):
         embedding.weight = table
         if table.dtype is not dtype:
@@ -160,12 +170,12 @@ def _install_table(embedding: nn.Module, table: nn.Parameter | QuantizedLinear |
         return
     embedding.table, embedding.forward = table, partial(embed, embedding, table.rows, dtype=dtype)
     # transformers takes the model's dtype and device from this parameter.
-    embedding.weight = nn.Parameter(torch.empty(0, table.in_features, dtype=dtype, device=table.codes.device), False)
+    embedding.weight = nn.Parameter(torch.empty(0, table.in_features, dtype=dtype, device=device), False)
     embedding.__class__ = type(type(embedding).__name__, (type(embedding),), {"weight": property(_float_table)})
 
 
 def _float_table(embedding: Any) -> Tensor:
-    """A float copy, for code that reads an 8-bit embedding's weight. During a look-up, the parameter has its rows."""
+    """A float copy, for code that reads such an embedding's weight. During a look-up, the parameter has its rows."""
     rows: Tensor = embedding._parameters["weight"]
     return rows if len(rows) else embedding.table.weight.to(rows.dtype)
 

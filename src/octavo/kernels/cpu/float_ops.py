@@ -1,5 +1,6 @@
-"""C++ kernels for what is not quantized: the output head, RMSNorm and attention. All compute in float32."""
+"""C++ kernels for what is not quantized: the output head, RMSNorm, attention and DeltaNet. All in float32."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,27 +21,35 @@ class RmsNorm(NamedTuple):
         return to_dlpack(self.weight), self.offset, self.epsilon
 
 
-class Rope(NamedTuple):
-    """The rotary position embedding, and the norms that some models apply to queries and keys before it."""
-
-    norms: list[RmsNorm]  # q_norm and k_norm, or empty
-    cos: Tensor
-    sin: Tensor
-
-    def arrays(self) -> tuple[Any, Any, Any, Any]:
-        query, key = map(RmsNorm.arrays, self.norms) if self.norms else (None, None)
-        return query, key, to_dlpack(self.cos.contiguous()), to_dlpack(self.sin.contiguous())
+# The rotary position embedding's cos and sin.
+Angles = tuple[Tensor, Tensor]
 
 
 class AttentionMask(NamedTuple):
-    """The arguments of torch's `scaled_dot_product_attention`. All heads share one boolean mask."""
+    """As in torch's `scaled_dot_product_attention`. All heads share one boolean mask."""
 
     mask: Tensor | None
     causal: bool
-    scale: float
 
-    def arrays(self) -> tuple[Any, bool, float]:
-        return None if self.mask is None else to_dlpack(self.mask), self.causal, self.scale
+    def arrays(self) -> tuple[Any, bool]:
+        return None if self.mask is None else to_dlpack(self.mask), self.causal
+
+
+class DeltaNet(NamedTuple):
+    """The parameters of a Gated DeltaNet layer, besides its projections."""
+
+    filters: Tensor  # [channels, taps]
+    log_decays: Tensor  # A_log
+    step_biases: Tensor  # dt_bias
+    norm: RmsNorm
+
+
+def norm_pair(norms: Sequence[RmsNorm]) -> tuple[Any, Any]:
+    return (norms[0].arrays(), norms[1].arrays()) if norms else (None, None)
+
+
+def angle_arrays(angles: Angles) -> tuple[Any, Any]:
+    return to_dlpack(angles[0].contiguous()), to_dlpack(angles[1].contiguous())
 
 
 def linear(kernel: str, x: Tensor, weight: Tensor) -> Tensor:
@@ -51,6 +60,11 @@ def linear(kernel: str, x: Tensor, weight: Tensor) -> Tensor:
     return out.to(x.dtype)
 
 
+def candidates(logits: Tensor, errors: Tensor, x: Tensor, lowered: Tensor, keep: int) -> list[int]:
+    """The tokens that can be among the `keep` highest of any row. `csrc/screening.h` describes the arguments."""
+    return _native.candidates(to_dlpack(logits), to_dlpack(errors), to_dlpack(x), to_dlpack(lowered), keep)
+
+
 def rms_norm(kernel: str, x: Tensor, norm: RmsNorm) -> Tensor:
     x = x.contiguous()
     out = torch.empty_like(x)
@@ -58,21 +72,35 @@ def rms_norm(kernel: str, x: Tensor, norm: RmsNorm) -> Tensor:
     return out
 
 
-def apply_rope(kernel: str, qkv: Tensor, keys: Tensor, values: Tensor, rope: Rope) -> None:
-    """Apply the norms and RoPE in place, and write the new tokens to the end of `keys` and `values`.
+def apply_rope(
+    kernel: str, qkv: Tensor, keys: Tensor, values: Tensor, norms: Sequence[RmsNorm], angles: Angles
+) -> None:
+    """Apply q_norm and k_norm, if given, and RoPE in place, and write the new tokens to the end of `keys` and `values`.
 
-    `qkv` is [batch, tokens, concatenated Q, K and V]. Keys and values are [batch, kv_heads, length, head_dim].
+    `qkv` is [batch, tokens, concatenated Q, K and V]. Keys and values are [batch, kv_heads, length, head_dim], in
+    float32 or float16.
     """
     arrays = to_dlpack(qkv), to_dlpack(keys), to_dlpack(values)
-    _native.rotate(kernel, *arrays, rope.arrays(), get_num_threads())
+    _native.rotate(kernel, *arrays, norm_pair(norms), angle_arrays(angles), get_num_threads())
 
 
-def attention(kernel: str, qkv: Tensor, keys: Tensor, values: Tensor, mask: AttentionMask) -> Tensor:
+def attention(kernel: str, qkv: Tensor, keys: Tensor, values: Tensor, mask: AttentionMask, scale: float) -> Tensor:
     """Returns [batch, tokens, heads * head_dim]."""
     (batch, tokens, width), kv_shape = qkv.shape, keys.shape
     out = qkv.new_empty((batch, tokens, width - 2 * kv_shape[1] * kv_shape[3]))
     arrays = to_dlpack(qkv), to_dlpack(keys), to_dlpack(values)
-    _native.attend(kernel, *arrays, mask.arrays(), to_dlpack(out), get_num_threads())
+    _native.attend(kernel, *arrays, mask.arrays(), scale, to_dlpack(out), get_num_threads())
+    return out
+
+
+def delta_rule(
+    kernel: str, projected: Tensor, rates: Tensor, weights: DeltaNet, history: Tensor | None, states: Tensor
+) -> Tensor:
+    """Returns [batch, tokens, heads * head_dim], and updates `states`. `csrc/kernel.h` describes the arguments."""
+    out = projected.new_empty((*projected.shape[:2], states.shape[1] * states.shape[3]))
+    inputs = projected, rates, weights.filters, history, weights.log_decays, weights.step_biases
+    arrays: list[Any] = [None if value is None else to_dlpack(value.contiguous()) for value in inputs]
+    _native.delta_rule(kernel, *arrays, weights.norm.arrays(), to_dlpack(states), to_dlpack(out), get_num_threads())
     return out
 
 

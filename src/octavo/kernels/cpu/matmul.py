@@ -13,7 +13,6 @@ from torch.utils.dlpack import to_dlpack
 
 from octavo import _native
 from octavo.kernels.cpu import onednn
-from octavo.kernels.cpu.float_ops import AttentionMask, RmsNorm, Rope
 from octavo.kernels.cpu.packing import Packed, product_name
 
 # In the order of `csrc/kernel.h`.
@@ -39,7 +38,7 @@ class Linear:
 
 
 class Mlps:
-    """One gated MLP, or a block's experts, fused into one call. Each is a pair of gate_up_proj and down_proj."""
+    """One MLP, or a block's experts, in one call. Each is a pair of gate_up_proj, or only up_proj, and down_proj."""
 
     def __init__(self, pairs: Sequence[tuple[Linear, Linear]], activation: str) -> None:
         self.pairs, self.activation, self.width = pairs, activation, pairs[0][1].width
@@ -63,38 +62,6 @@ class Mlps:
 def linear(x: Tensor, packed: Packed) -> Tensor:
     """`x @ weight.T + bias`, with the activations quantized as the scheme says."""
     return Linear(packed)(x)
-
-
-def block(
-    layers: tuple[Linear, Linear, Mlps | None],
-    norms: tuple[RmsNorm, RmsNorm],
-    residual_multiplier: float,
-    x: Tensor,
-    cache: tuple[Tensor, Tensor],
-    rope: Rope,
-    mask: AttentionMask,
-) -> Tensor:
-    """A whole decoder block in one call. The layers are qkv_proj, o_proj and the MLP.
-
-    Without an MLP, it returns the residual stream and the input for the caller's own MLP, stacked.
-    """
-    x, (qkv_proj, o_proj, mlps), (keys, values) = x.contiguous(), layers, cache
-    out = x.new_empty(x.shape if mlps else (2, *x.shape))
-    _native.block(
-        qkv_proj.native,
-        o_proj.native,
-        mlps.native if mlps else None,
-        (norms[0].arrays(), norms[1].arrays()),
-        residual_multiplier,
-        to_dlpack(x),
-        to_dlpack(keys),
-        to_dlpack(values),
-        rope.arrays(),
-        mask.arrays(),
-        to_dlpack(out),
-        get_num_threads(),
-    )
-    return out
 
 
 def _arrays(part: Packed) -> tuple[Any, ...]:

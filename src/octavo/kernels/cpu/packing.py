@@ -1,7 +1,7 @@
 """Repacking weights into the layout that a C++ kernel reads. `csrc/kernel.h` describes it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -57,6 +57,22 @@ def pack(weight: QuantizedWeight, kernel: str | None = None, bias: Tensor | None
 def _channel_sums(codes: Tensor) -> Tensor:
     """torch widens all that it sums at once, so it gets a few rows at a time."""
     return torch.cat([rows.sum(1, dtype=torch.int32) for rows in codes.split(256)])
+
+
+def with_rows(model: Packed, count: int) -> Packed:
+    """An unfilled weight like `model`, with `count` output channels. Neither has a bias or sums of columns."""
+    panels = math.ceil(count / model.scales.shape[2])
+    codes, scales = (part.new_empty(panels, *part.shape[1:]) for part in (model.codes, model.scales))
+    return replace(model, codes=codes, scales=scales, shape=(count, model.shape[1]))
+
+
+def set_rows(whole: Packed, start: int, part: Packed) -> None:
+    """`start` is a multiple of the panel's width."""
+    first = start // whole.scales.shape[2]
+    whole.codes[first : first + len(part.codes)], whole.scales[first : first + len(part.codes)] = (
+        part.codes,
+        part.scales,
+    )
 
 
 def take_rows(packed: Packed, rows: Tensor) -> Tensor:
