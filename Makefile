@@ -4,7 +4,9 @@ TORCH ?= torch==2.13.0
 OTHER_PYTHON ?= python3.12
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 WHEELS_PYTHON ?= 3.12
-FIGURES ?= out/gpu.md
+FIGURES ?= out
+GPU_TEST_SECONDS ?= 200
+GPU_BENCHMARK_SECONDS ?= 340
 
 BIN := .venv/bin
 NATIVE := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
@@ -32,11 +34,18 @@ test-full: .venv/installed-dev .venv-vllm/plugin .venv-makers/installed .venv-ol
 	$(BIN)/pytest -q -m full
 
 # The first line fails where the tests would only skip. Most of the tests' time is Triton's compiler, on the CPU.
+# The time limits add up to nine minutes. The benchmark runs even if a test fails, and its most useful rows come first.
+test-gpu: SHELL := bash
 test-gpu: $(if $(WHEELS),.venv-gpu/installed,.venv/installed-dev)
 	$(GPU_PYTHON) -c 'from octavo.util import devices; print(devices.describe(devices.choose("cuda")))'
-	OMP_NUM_THREADS=1 $(GPU_PYTHON) -m pytest -q -n auto --maxprocesses 12 -m gpu $(GPU_TESTS)
-	mkdir -p $(dir $(FIGURES))
-	bash -o pipefail -c '$(GPU_PYTHON) -u benchmarks/gpu.py | tee $(FIGURES)'
+	mkdir -p $(FIGURES)
+	set -o pipefail; export HF_HUB_OFFLINE=1; \
+	OMP_NUM_THREADS=1 timeout -s INT -k 10 $(GPU_TEST_SECONDS) \
+		$(GPU_PYTHON) -u -m pytest -v -n auto --maxprocesses 14 -m gpu $(GPU_TESTS) | tee $(FIGURES)/gpu-tests.txt; \
+	tests=$$?; \
+	timeout -s INT -k 10 $(GPU_BENCHMARK_SECONDS) $(GPU_PYTHON) -u benchmarks/gpu.py | tee $(FIGURES)/gpu.md; \
+	benchmark=$$?; \
+	[ $$tests = 0 ] && [[ $$benchmark = 0 || $$benchmark = 124 ]]
 
 # What `make test-gpu WHEELS=wheels` needs on a machine that has torch, transformers and Triton, but no network.
 wheels: | .venv/created

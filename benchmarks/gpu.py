@@ -1,7 +1,8 @@
-"""On a GPU: the 8-bit matmuls against bfloat16, and rotations with GPTQ on the shapes of Qwen3-0.6B and Qwen3-8B.
+"""On a GPU: the 8-bit matmuls against bfloat16, and each method on the shapes of Qwen3-0.6B and Qwen3-8B.
 
 Weights and text are random, so nothing is downloaded. The 8B shape needs 30 GB of disk. Where llm-compressor is
-installed, it runs GPTQ alone, at its fastest settings, on the same model and the smaller set of samples.
+installed, it runs GPTQ alone, at its fastest settings, on the same models and samples. Each row is printed as soon as
+it is measured, and the most useful come first, so an interruption loses little.
 With `--device cpu --small`, everything runs in miniature, which tests this script and measures nothing.
 """
 
@@ -33,7 +34,20 @@ SHAPES = {
     "Qwen3-0.6B": (28, {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16}),
     "Qwen3-8B": (36, {"hidden_size": 4096, "intermediate_size": 12_288, "num_attention_heads": 32}),
 }
-SMALL = {"Miniature": (2, {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 8})}
+MINIATURE = 2, {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 8}
+GPTQ, PEER = "--method gptq --rotate r1r2", "llm-compressor"
+# The shape, the flags and the number of samples.
+JOBS = [
+    ("Qwen3-0.6B", GPTQ, 44),
+    ("Qwen3-8B", GPTQ, 44),
+    ("Qwen3-0.6B", PEER, 44),
+    ("Qwen3-0.6B", "--method rtn", 44),
+    ("Qwen3-0.6B", "--scheme fp8", 0),
+    ("Qwen3-0.6B", "--method autoround --scheme w8a16 --steps 10", 44),
+    ("Qwen3-8B", PEER, 44),
+    ("Qwen3-8B", GPTQ, 216),
+]
+MINIATURE_JOBS = list(dict.fromkeys(("Miniature", job, min(samples, 4)) for _, job, samples in JOBS))
 SCHEMES = W8A8, W8A8_ASYMMETRIC, Scheme.named("w8a16"), Scheme.named("w8a16", 128), Scheme.named("fp8")
 # Enough copies of the weight that none stays in the cache, which is 50 MB on an H100.
 COPIES = 8
@@ -71,23 +85,36 @@ def matmuls(device: torch.device, n: int, k: int, counts: list[int]) -> None:
     print(f"\nKernel: {dispatch.kernel_name(device)}\n")
 
 
-def gptq(name: str, layers: int, sizes: dict, counts: list[int], length: int, device: str) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        config, model, text, out = (Path(scratch, leaf) for leaf in ("config.json", "model", "text.jsonl", "out"))
-        config.write_text(json.dumps(QWEN3 | sizes | {"tie_word_embeddings": sizes["hidden_size"] < 4096}))
-        common.random_model(config, model, layers, "--bytes", "--device", device)
-        for count in counts:
-            data = "--calib", common.random_text(text, count, length), "--seq-len", length
-            flags = "--method", "gptq", "--rotate", "r1r2", "--samples", count, "--device", device
-            run, manifest = common.quantize(model, out, *data, *flags)
-            shutil.rmtree(out)
+def random_model(name: str, small: bool, scratch: Path, device: str) -> Path:
+    layers, sizes = MINIATURE if small else SHAPES[name]
+    if not (scratch / name).exists():
+        config = QWEN3 | sizes | {"tie_word_embeddings": sizes["hidden_size"] < 4096}
+        (scratch / "config.json").write_text(json.dumps(config))
+        common.random_model(scratch / "config.json", scratch / name, layers, "--bytes", "--device", device)
+    return scratch / name
+
+
+def quantizing(scratch: Path, small: bool, device: str) -> None:
+    common.print_header("Shape", "Tokens", "Job", "Whole process, s", "KL", "Stages, s")
+    out, length = scratch / "out", 64 if small else 2048
+    for name, job, samples in MINIATURE_JOBS if small else JOBS:
+        if job == PEER and not find_spec("llmcompressor"):
+            continue
+        model, text = (
+            random_model(name, small, scratch, device),
+            common.random_text(scratch / "a.jsonl", samples, length),
+        )
+        data = ("--calib", text, "--seq-len", length) if samples else ()
+        if job == PEER:
+            run = common.peer(Path(sys.executable), model, out, "w8a8+gptq+fastest", *data, "--dtype", "bfloat16")
+            kl = stages = ""
+        else:
+            flags = *job.split(), *data, *(("--samples", samples) if samples else ()), "--device", device
+            run, manifest = common.quantize(model, out, *flags)
             stages = ", ".join(f"{stage} {value:.1f}" for stage, value in manifest["seconds"].items())
-            tokens, kl = f"{manifest['calibration'][0]['tokens']:,}", manifest["verification"]["kl"]
-            common.print_row(name, tokens, "Octavo", f"{run.seconds:.1f}", f"{kl:.5f}", stages)
-            if count == counts[0] and find_spec("llmcompressor"):
-                run = common.peer(Path(sys.executable), model, out, "w8a8+gptq+fastest", *data, "--dtype", "bfloat16")
-                shutil.rmtree(out)
-                common.print_row(name, tokens, "llm-compressor", f"{run.seconds:.1f}", "", "")
+            kl = f"{manifest['verification']['kl']:.5f}"
+        common.print_row(name, f"{samples * length:,}", job, f"{run.seconds:.1f}", kl, stages)
+        shutil.rmtree(out)
 
 
 def main() -> None:
@@ -96,19 +123,17 @@ def main() -> None:
     parser.add_argument("--small", action="store_true")
     args = parser.parse_args()
     device = devices.choose(args.device)
-    shapes, sample_counts, length = SHAPES, [44, 216], 2048
-    n, k, row_counts = 6144, 4096, [1, 16, 64, 256, 4096]
-    if args.small:
-        shapes, sample_counts, length = SMALL, [4], 64
-        n, k, row_counts = 64, 128, [1, 17]
+    n, k, row_counts = (64, 128, [1, 17]) if args.small else (6144, 4096, [1, 16, 64, 256, 4096])
 
     print(f"{devices.describe(device)}, torch {torch.__version__}")
     with torch.no_grad(), devices.using(device):
         matmuls(device, n, k, row_counts)
     devices.empty_cache(device)
-    common.print_header("Shape", "Tokens", "Tool", "Whole process, s", "KL", "Stages, s")
-    for name, (layers, sizes) in shapes.items():
-        gptq(name, layers, sizes, sample_counts, length, args.device)
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            quantizing(Path(scratch), args.small, args.device)
+        except KeyboardInterrupt:
+            print("\nInterrupted, so the remaining jobs were not timed.")
 
 
 if __name__ == "__main__":

@@ -163,8 +163,7 @@ def test_rounding_in_torch_gives_the_native_bytes(device, dtype, scheme, narrow)
     assert not rtn.in_torch(weight.to(device), scheme, dtype, False, narrow).scales[3:5, 0].isfinite().any()
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("architecture", [80, 89, 90, 100])
 def test_every_kernel_compiles_ahead_of_time(architecture, tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(architecture)]

@@ -166,8 +166,8 @@ def test_bench(quantized):
 
 
 @pytest.mark.real_gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs two GPUs")
-def test_two_gpus_over_nccl(original, tmp_path):
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="Needs two GPUs")
+def test_two_gpus(original, tmp_path):
     alone = octavo.quantize(original("qwen3_moe"), tmp_path / "alone", Recipe(**GPTQ))
     command = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--nproc-per-node", "2"]
     command += ["-m", "octavo", "quantize", original("qwen3_moe"), "-o", tmp_path / "out", "--json"]

@@ -105,7 +105,7 @@ def test_an_interrupted_run_continues(original, tmp_path, out, monkeypatch, owne
 
 
 @pytest.mark.full
-def test_ranks_stream_too_even_one_without_samples(original, tmp_path):
+def test_ranks_stream_too(original, tmp_path):
     flags = "--method", "gptq", "--samples", 2, "--seq-len", 96, "--no-verify"
     for name, before in ("whole", None), ("streamed", ranks.stream_experts):
         ended = ranks.run(3, original("qwen3_moe"), "-o", tmp_path / name, *flags, before=before)

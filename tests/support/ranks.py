@@ -71,11 +71,13 @@ def _rank(rank, size, scratch, command, words, before):
 
 
 def die(victim, index, rank):
-    """Just before it would save its part of this block."""
+    """Just before it would save this block, and once the block before it is saved."""
     real = block_cache.save
 
     def save(work, at, *rest):
         if rank == victim and at == index:
+            while index and not block_cache.read_report(work, index - 1):
+                time.sleep(0.01)
             os.kill(os.getpid(), signal.SIGKILL)
         real(work, at, *rest)
 

@@ -15,7 +15,6 @@ import torch.distributed as dist
 from octavo.distributed.launch import Launch
 from octavo.distributed.world import SINGLE_PROCESS, World
 from octavo.errors import InternalError, OctavoError, from_os_error, summary
-from octavo.util import devices
 from octavo.util.progress import log
 
 RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
@@ -34,46 +33,31 @@ def join_world(launch: Launch | None, device: torch.device) -> Iterator[World]:
         if not dist.is_initialized():
             dist.init_process_group("gloo", timeout=RENDEZVOUS_TIMEOUT)
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-        cpu_group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+        group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
         heartbeat_group = dist.new_group(backend="gloo", timeout=HEARTBEAT_TIMEOUT)
-        if len(set(World(launch.rank, launch.size, cpu_group).all_gather(device.type))) > 1:
+        if len(set(World(launch.rank, launch.size, group).all_gather(device.type))) > 1:
             raise OctavoError("Only some ranks have a GPU. Repair the others, or give all --device cpu.")
-        device_group = _nccl_group(device) if device.type == "cuda" else cpu_group
     except (RuntimeError, ValueError) as error:
         raise OctavoError(
             f"The {launch.size} ranks could not meet ({summary(error)}). Check torchrun's address, and name the "
-            "network interface in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME. NCCL_DEBUG=INFO says more of NCCL."
+            "network interface in GLOO_SOCKET_IFNAME."
         ) from None
 
     heartbeat = _Heartbeat(World(launch.rank, launch.size, heartbeat_group))
     try:
-        yield World(launch.rank, launch.size, cpu_group, device_group)
+        yield World(launch.rank, launch.size, group)
     except BaseException as error:
         heartbeat.stop(from_os_error(error) if isinstance(error, OSError) else error)
-        if device_group is not cpu_group:
-            device_group.abort()  # Otherwise NCCL would wait at exit for the operations that are under way.
         raise
     heartbeat.stop(None)
-    for group in dict.fromkeys([device_group, heartbeat_group, cpu_group]):
-        dist.destroy_process_group(group)
-
-
-def _nccl_group(device: torch.device) -> Any:
-    """NCCL connects and allocates on first use. Using it now shows a fault early, and while the device has room."""
-    group = dist.new_group(backend="nccl", timeout=COLLECTIVE_TIMEOUT)
-    with devices.current(device):
-        value = torch.zeros(1, device=device)
-        dist.all_reduce(value, group=group)
-        dist.reduce(value, 0, group=group)
-        dist.broadcast(value, 0, group=group)
-        devices.synchronize(device)
-    return group
+    dist.destroy_process_group(heartbeat_group)
+    dist.destroy_process_group(group)
 
 
 class _Heartbeat:
     """A thread on each rank that exchanges its state with all the others.
 
-    When another rank fails, the main thread may be deep in a block or waiting in NCCL, where nothing can interrupt it.
+    When another rank fails, the main thread may be deep in a block, where nothing can interrupt it.
     So this thread ends the process as a kill would. The work folder is designed to survive that.
     """
 

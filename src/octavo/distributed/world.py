@@ -1,8 +1,8 @@
-"""The ranks of a run, and the collective operations among them. A single process is a world of size one."""
+"""The ranks of a run, and the messages among them. A single process is a world of size one."""
 
 import heapq
 import json
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -19,8 +19,7 @@ T = TypeVar("T")
 class World:
     rank: int = 0
     size: int = 1
-    cpu_group: Any = None  # gloo's process group, for messages
-    device_group: Any = None  # NCCL's on GPUs, for tensors
+    group: Any = None  # gloo's process group
 
     @property
     def is_main(self) -> bool:
@@ -45,10 +44,10 @@ class World:
             return [value]
         data = json.dumps(value).encode()
         longest = torch.tensor([len(data)])
-        _call(dist.all_reduce, longest, dist.ReduceOp.MAX, group=self.cpu_group)
+        _call(dist.all_reduce, longest, dist.ReduceOp.MAX, group=self.group)
         message = torch.frombuffer(bytearray(data.ljust(int(longest))), dtype=torch.uint8)
         messages = [torch.empty_like(message) for _ in range(self.size)]
-        _call(dist.all_gather, messages, message, group=self.cpu_group)
+        _call(dist.all_gather, messages, message, group=self.group)
         return [json.loads(received.numpy().tobytes()) for received in messages]
 
     def on_main(self, work: Callable[[], T]) -> T:
@@ -58,37 +57,21 @@ class World:
     def barrier(self) -> None:
         self.all_gather(None)
 
-    def all_reduce(self, vectors: Iterable[Tensor], operation: Any = dist.ReduceOp.SUM) -> None:
-        self._coalesced(vectors, dist.all_reduce, operation)
+    def send_to_next(self, tensor: Tensor) -> None:
+        """The last rank's next is rank 0. It returns when that rank has taken the tensor."""
+        _call(dist.send, tensor, (self.rank + 1) % self.size, group=self.group)
 
-    def broadcast(self, vectors: Iterable[Tensor]) -> None:
-        """Overwrite them with those of rank 0."""
-        self._coalesced(vectors, dist.broadcast, 0)
-
-    def reduce(self, tensor: Tensor, ranks: Collection[int]) -> None:
-        """Sum a large tensor in place. Only these ranks are sure to get the result."""
-        if len(ranks) == 1:
-            _call(dist.reduce, tensor, *ranks, group=self.device_group)
-        else:
-            _call(dist.all_reduce, tensor, group=self.device_group)
-
-    def _coalesced(self, vectors: Iterable[Tensor], collective: Callable[..., Any], argument: Any) -> None:
-        """Apply a collective to many vectors, in place and in one message."""
-        if self.size > 1 and (vectors := list(vectors)):
-            joined = torch.cat(vectors)
-            _call(collective, joined, argument, group=self.device_group)
-            for vector, result in zip(vectors, joined.split(list(map(len, vectors))), strict=True):
-                vector.copy_(result)
+    def receive_from_previous(self, into: Tensor) -> Tensor:
+        _call(dist.recv, into, (self.rank - 1) % self.size, group=self.group)
+        return into
 
 
 SINGLE_PROCESS = World()
 
 
-def _call(collective: Callable[..., Any], *args: Any, group: Any) -> None:
+def _call(operation: Callable[..., Any], *args: Any, group: Any) -> None:
     try:
-        collective(*args, group=group)
-    except torch.OutOfMemoryError:
-        raise
+        operation(*args, group=group)
     except RuntimeError as error:
         raise OctavoError(
             "Another rank has died or cannot be reached. Run the same command again, with any number of ranks, to "

@@ -10,6 +10,8 @@ import numpy
 import torch
 from torch import Tensor
 
+from octavo.distributed.relay import Receiver
+from octavo.distributed.world import World
 from octavo.errors import OctavoError
 from octavo.models.calls import map_tensors, tensors_in
 from octavo.util.devices import CPU
@@ -30,7 +32,7 @@ class ActivationStore:
 
     def __getitem__(self, number: int) -> Tensor:
         if number in self._in_memory:
-            return self._in_memory[number]
+            return self._in_memory[number].to(self._device, non_blocking=True)
         value = torch.empty(self._shapes[number], dtype=torch.float32)
         with self.path.open("rb") as file:
             file.seek(self._ends[number] - value.nbytes)
@@ -56,6 +58,25 @@ class ActivationStore:
         with self.path.open("r+b") as file:
             file.seek(self._ends[number] - value.nbytes)
             file.write(value.contiguous().cpu().numpy().data)
+
+
+class IncomingStore(ActivationStore):
+    """Its tensors come from the previous rank, and reading one waits for it. `room` is in the host's memory."""
+
+    def __init__(
+        self, path: Path, shapes: list[tuple[int, ...]], room: int, device: torch.device, world: World, after: object
+    ) -> None:
+        """If `after` is such a store too, its tensors come first."""
+        super().__init__(path, shapes, room, device)
+        earlier = after._receiver if isinstance(after, IncomingStore) else None
+        self._receiver: Receiver = Receiver(world, shapes, self.__setitem__, earlier)
+
+    def __getitem__(self, number: int) -> Tensor:
+        self._receiver.wait_for(number)
+        return super().__getitem__(number)
+
+    def spill(self) -> bool:
+        return False
 
 
 class RowFile:

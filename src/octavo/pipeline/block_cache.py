@@ -1,4 +1,4 @@
-"""Finished blocks in the work folder, not yet in any format. Each rank that worked on a block saves its own part."""
+"""Finished blocks in the work folder, not yet in any format."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -9,7 +9,6 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from octavo.checkpoint.store import Store, list_file
-from octavo.distributed.world import World
 from octavo.errors import OctavoError
 from octavo.formats.layout import Layer
 from octavo.formats.safetensors_writer import save_tensors
@@ -43,26 +42,23 @@ class BlockResult:
         self.tensors[f"{_name(layer, layer.scheme)} input"] = scale
 
 
-def save(work: Workspace, index: int, result: BlockResult, team: World) -> None:
-    name = f"block-{index}-{team.rank}of{team.size}"
-    work.save(work.root / f"{name}.safetensors", partial(save_tensors, result.tensors))
+def save(work: Workspace, index: int, result: BlockResult) -> None:
+    work.save(_tensors_path(work, index), partial(save_tensors, result.tensors))
     result.tensors.clear()
-    # The report is written last, so that it marks the part as complete.
-    work.save_record(work.root / f"{name}.json", result.report)
+    # The report is written last, so that it marks the block as complete.
+    work.save_record(_report_path(work, index), result.report)
 
 
-def save_group(work: Workspace, index: int, number: int, result: BlockResult, team: World) -> None:
+def save_group(work: Workspace, index: int, number: int, result: BlockResult) -> None:
     """One group of the block's streamed experts. It counts only once `save` has marked the block as done."""
-    path = work.root / f"experts-{index}-{number}-{team.rank}of{team.size}.safetensors"
-    work.save(path, partial(save_tensors, result.tensors))
+    work.save(work.root / f"experts-{index}-{number}.safetensors", partial(save_tensors, result.tensors))
     result.tensors.clear()
 
 
 def open_block(work: Workspace, index: int) -> Store:
-    if not wait_until(lambda: _is_complete(_files(work, index, ".safetensors"))):
-        raise OctavoError(f"{work.root} lacks a part of block {index}. Delete that folder, and run again.")
-    paths = _files(work, index, ".safetensors") + _group_files(work, index)
-    return {stored.name: stored for path in paths for stored in list_file(path)}
+    if not wait_until(_tensors_path(work, index).exists):
+        raise OctavoError(f"{work.root} lacks block {index}. Delete that folder, and run again.")
+    return {stored.name: stored for path in _tensor_files(work, index) for stored in list_file(path)}
 
 
 def read_weight(block: Store, layer: Layer) -> QuantizedWeight:
@@ -75,37 +71,31 @@ def read_input_scale(block: Store, layer: Layer) -> Tensor | None:
 
 
 def read_report(work: Workspace, index: int) -> BlockReport | None:
-    """None until every rank that worked on the block has saved its part, in this run or an earlier one."""
-    paths = _files(work, index, ".json")
-    if not _is_complete(paths):
-        return None
-    report, *others = (BlockReport.model_validate_json(path.read_bytes()) for path in paths)
-    for other in others:
-        report.damped += other.damped
-        report.nearest += other.nearest
-    return report
+    """None until the block has been saved, in this run or an earlier one."""
+    path = _report_path(work, index)
+    return BlockReport.model_validate_json(path.read_bytes()) if path.exists() else None
 
 
-def saved_inputs(work: Workspace, index: int) -> list[Path]:
-    """The files that hold the samples as they enter this block, by rank. Empty if they were not kept."""
-    previous, ranks = read_report(work, index - 1), len(_files(work, index - 1, ".json"))
-    paths = [Workspace(work.out, World(rank, ranks)).activations(index) for rank in range(ranks)]
-    return paths if previous and previous.outputs_saved and all(map(Path.exists, paths)) else []
+def saved_inputs(work: Workspace, index: int) -> Path | None:
+    """The file that holds the samples as they enter this block, if they were kept."""
+    previous, path = read_report(work, index - 1), work.activations(index)
+    return path if previous and previous.outputs_saved and path.exists() else None
 
 
 def pending(work: Workspace, count: int, unwritten: Collection[int]) -> list[int]:
-    """The blocks that are neither saved nor in a shard. Their incomplete parts are deleted, as ranks may differ now."""
-    lost = {index for index in unwritten if not _is_complete(_files(work, index, ".safetensors"))}
+    """The blocks that are neither saved nor in a shard. What there is of them is deleted."""
+    lost = {index for index in unwritten if not _tensors_path(work, index).exists()}
     indices = [index for index in range(count) if index in lost or not read_report(work, index)]
     for index in indices:
-        drop(work, index)
-    work.drop_all_activations(keep=saved_inputs(work, indices[0]) if indices else [])
+        _report_path(work, index).unlink(missing_ok=True)
+        drop_tensors(work, index)
+    work.drop_all_activations(keep=filter(None, (saved_inputs(work, index) for index in indices[:1])))
     return indices
 
 
-def drop(work: Workspace, index: int, suffix: str = "") -> None:
+def drop_tensors(work: Workspace, index: int) -> None:
     """Two ranks may do this at once, if each has just written one of the block's last shards."""
-    for path in _files(work, index, suffix) + _group_files(work, index):
+    for path in _tensor_files(work, index):
         path.unlink(missing_ok=True)
 
 
@@ -114,13 +104,13 @@ def _name(layer: Layer, scheme: Scheme) -> str:
     return f"{layer.key} {scheme.weights}"
 
 
-def _files(work: Workspace, index: int, suffix: str) -> list[Path]:
-    return sorted(work.root.glob(f"block-{index}-*{suffix}"))
+def _report_path(work: Workspace, index: int) -> Path:
+    return work.root / f"block-{index}.json"
 
 
-def _group_files(work: Workspace, index: int) -> list[Path]:
-    return sorted(work.root.glob(f"experts-{index}-*.safetensors"))
+def _tensors_path(work: Workspace, index: int) -> Path:
+    return work.root / f"block-{index}.safetensors"
 
 
-def _is_complete(paths: list[Path]) -> bool:
-    return bool(paths) and paths[0].stem.endswith(f"of{len(paths)}")
+def _tensor_files(work: Workspace, index: int) -> list[Path]:
+    return [_tensors_path(work, index), *sorted(work.root.glob(f"experts-{index}-*.safetensors"))]

@@ -1,6 +1,6 @@
 """Taking the calibration samples block by block through a float model whose blocks pass on only hidden states."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
@@ -10,35 +10,35 @@ import torch
 from torch import Tensor, nn
 
 from octavo.data.tokens import Samples
-from octavo.distributed.world import SINGLE_PROCESS, World
+from octavo.distributed.world import World
 from octavo.models.calls import BlockCall
 from octavo.models.model import Model
 from octavo.models.walker import Walker
-from octavo.pipeline.activation_store import ActivationStore
+from octavo.pipeline.activation_store import ActivationStore, IncomingStore
 from octavo.pipeline.finite import require_finite_outputs, widened
 from octavo.util.devices import CPU
 from octavo.util.progress import log
 
 # A GPU takes samples of equal length together, up to this many tokens. A CPU is as fast on one sample at a time.
 GPU_BATCH_TOKENS = 16_384
+# Beside a GPU, this much of a block's inputs from another rank waits in the host's memory, and the rest on disk.
+GPU_INCOMING_BYTES = 4 << 30
 
 
 class SampleFeed:
-    """This rank's samples, in batches of equal length, so that no padding reaches the statistics."""
+    """The samples, in batches of equal length, so that no padding reaches the statistics."""
 
-    def __init__(
-        self, model: Model, samples: Samples, room: int, team: World = SINGLE_PROCESS, durable: bool = False
-    ) -> None:
+    def __init__(self, model: Model, samples: Samples, room: int, durable: bool = False) -> None:
         """`room` is how many bytes of activations may stay on the device."""
         order = sorted(range(len(samples.tokens)), key=lambda number: len(samples.tokens[number]))
         self._samples = samples.subset(order)
         self._tokens = self._samples.tokens
-        self._own = self._share(team)
-        self._walker, self._device, self._width, self._durable = Walker(model), model.device, model.hidden_size, durable
-        self.lengths = [len(self._tokens[position]) for position in self._own]
+        self._walker, self._device, self._durable = Walker(model), model.device, durable
+        self.lengths = list(map(len, self._tokens))
+        self._shapes: list[tuple[int, ...]] = [(1, length, model.hidden_size) for length in self.lengths]
         self.room = room
         self.batch_tokens = 1 if model.device == CPU else GPU_BATCH_TOKENS
-        self.total_bytes = 4 * samples.count * model.hidden_size  # of all ranks' activations at one block
+        self.total_bytes = 4 * samples.count * model.hidden_size  # of the activations at one block
         # Masks and positions depend only on the length. Making them waits for a GPU, so there all are kept.
         by_length = {len(ids): ids for ids in self._tokens}
         cached = lru_cache(maxsize=48 if model.device == CPU else None)
@@ -46,28 +46,19 @@ class SampleFeed:
 
     def new_store(self, path: Path) -> ActivationStore:
         # A block's inputs and its outputs are in memory together.
-        return ActivationStore(path, self._shapes(self._own), self.room // 2, self._device, self._durable)
+        return ActivationStore(path, self._shapes, self.room // 2, self._device, self._durable)
 
     def embed(self, path: Path) -> ActivationStore:
         """The inputs of the first block."""
         store = self.new_store(path)
-        for number, position in enumerate(self._own):
-            extras = self._samples.subset([position]).extra_inputs()
-            store[number], _ = self._walker.calls(self._tokens[position], extras)
+        for number, ids in enumerate(self._tokens):
+            store[number], _ = self._walker.calls(ids, self._samples.subset([number]).extra_inputs())
         return store
 
-    def restore(self, saved: list[Path], path: Path) -> ActivationStore:
-        """This rank's activations from an earlier run's files, one for each rank that that run had."""
-        store, numbers = self.new_store(path), {position: number for number, position in enumerate(self._own)}
-        if path in saved:  # That run had as many ranks, so the store's own file is already right.
-            return store
-        for rank, file in enumerate(saved):
-            positions = self._share(World(rank, len(saved)))
-            earlier = ActivationStore(file, self._shapes(positions), 0, self._device)
-            for number, position in enumerate(positions):
-                if position in numbers:
-                    store[numbers[position]] = earlier[number]
-        return store
+    def receive(self, path: Path, world: World, after: ActivationStore | None = None) -> ActivationStore:
+        """The inputs of a block, as the previous rank sends them once it has sent those of `after`."""
+        room = self.room // 2 if self._device == CPU else GPU_INCOMING_BYTES
+        return IncomingStore(path, self._shapes, room, self._device, world, after)
 
     def batches(self) -> Iterator[list[int]]:
         for length, group in groupby(range(len(self.lengths)), self.lengths.__getitem__):
@@ -83,12 +74,6 @@ class SampleFeed:
     def call(self, index: int, hidden: Tensor) -> BlockCall:
         return self._calls(hidden.shape[1])[index].with_hidden(hidden)
 
-    def _share(self, team: World) -> list[int]:
-        return team.share(range(len(self._tokens)), lambda position: len(self._tokens[position]))
-
-    def _shapes(self, positions: list[int]) -> list[tuple[int, ...]]:
-        return [(1, len(self._tokens[position]), self._width) for position in positions]
-
 
 @dataclass(frozen=True)
 class BlockSamples:
@@ -98,6 +83,7 @@ class BlockSamples:
     index: int
     inputs: ActivationStore
     outputs: ActivationStore
+    send: Callable[[int, Tensor], None] | None = None  # gives an output to the rank that has the next block
 
     @property
     def lengths(self) -> list[int]:
@@ -113,13 +99,16 @@ class BlockSamples:
     def input_and_output(self, number: int) -> tuple[BlockCall, Tensor]:
         return self.call(number), self.outputs[number]
 
-    def run(self, block: nn.Module, name: str) -> None:
+    def run(self, block: nn.Module, name: str, keep: bool = True) -> None:
+        """Without `keep`, the pass is only for the block's hooks."""
         bounds: list[Tensor] = []
         for numbers in self.feed.batches():
             output = self.call(*numbers)(block)
             bounds = widened(bounds, output)
-            for number, sample in zip(numbers, output.split(1), strict=True):
+            for number, sample in zip(numbers, output.split(1), strict=True) if keep else ():
                 self.outputs[number] = sample
+                if self.send:
+                    self.send(number, sample)
         require_finite_outputs(bounds, name)
 
     def make_room(self, shrink_batches: bool) -> bool:

@@ -25,9 +25,9 @@ DEFAULT_ACTIVATION_ROOM = 1 << 30
 ROUNDING_COST = 400
 
 
-def block_cost(job: Job, index: int, ranks: int = 1) -> float:
+def block_cost(job: Job, index: int) -> float:
     """One block's share of the progress bar. Costs count products of a weight and a token."""
-    block, tokens = job.model.blocks[index], job.calibration.count / ranks if job.calibration else 0
+    block, tokens = job.model.blocks[index], job.calibration.count if job.calibration else 0
     if job.method.tuning and job.recipe.steps:
         tokens = 4 * tokens + 4 * job.recipe.steps * job.method.tuning.step_tokens
     return job.model.parameter_count(block) * ROUNDING_COST + job.model.active_parameters(block) * tokens
@@ -92,8 +92,8 @@ def output_bytes(job: Job) -> int:
     return total
 
 
-def disk(job: Job, sample_copies: int = 1) -> int:
-    """The most that the work folder holds. `sample_copies` is the number of ranks that each keep all the samples."""
+def disk(job: Job, ranks: int = 1) -> int:
+    """The most that the work folder holds."""
     total = output_bytes(job)
     if job.budget:
         # Each layer is kept in every form that it may end in, and may then be written in float.
@@ -104,7 +104,7 @@ def disk(job: Job, sample_copies: int = 1) -> int:
     by_block = (sum(shard.nbytes for shard in job.shards if index in shard.blocks) for index in range(len(job.sites)))
     saved_blocks = max(by_block) if job.uses_block_loop else 0
     streamed = max(_streaming_bytes(job, index) for index in range(len(job.sites)))
-    return total + max(3 * sample_copies * _activation_bytes(job) + streamed, saved_blocks)
+    return total + max(min(ranks, len(job.sites)) * (3 * _activation_bytes(job) + streamed), saved_blocks)
 
 
 def _activation_bytes(job: Job) -> int:

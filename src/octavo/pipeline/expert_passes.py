@@ -76,8 +76,8 @@ def precomputed(
             cleanup.enter_context(patch.object(stack, "forward", partial(forward, name)))
         while pending:
             called.clear()
-            task.samples.run(block, task.job.model.blocks[task.index])
-            name = (called or pending)[0]  # A rank may have no sample, and must still list the experts' sites.
+            task.samples.run(block, task.job.model.blocks[task.index], keep=False)
+            name = (called or pending)[0]  # A stack that no sample reaches must still list its experts' sites.
             pending.remove(name)
             for group in (group for group in task.expert_groups if group.stack == name):
                 with ExitStack() as held:

@@ -14,10 +14,7 @@ def quantize_blocks(schedule: Schedule) -> None:
 
 
 def quantize_block(task: BlockTask) -> BlockResult:
-    """Under torchrun, each rank smooths the whole block and rounds its own share of the layers.
-
-    A large block's experts stay on disk. Each step reads them in turn, and the last one saves them group by group.
-    """
+    """A large block's experts stay on disk. Each step reads them in turn, and the last saves them group by group."""
     block, original_output = steps.load(task)
     stats = steps.calibrate(task, block)
     steps.smooth(task, block, stats)

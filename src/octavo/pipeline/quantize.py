@@ -162,8 +162,7 @@ def _run(job: Job, work: Workspace, clock: Clock, hardware: str) -> Manifest | N
     late = [shard for shard in shards if shard not in early]
     early, late = (world.share(group, lambda shard: shard.nbytes) for group in (early, late))
 
-    team_size = schedule.team_of(job, world).size
-    total = sum(estimate.block_cost(job, index, team_size) for index in schedule.own_blocks(job, world, pending))
+    total = sum(estimate.block_cost(job, index) for index in schedule.own_blocks(world, pending))
     total += sum(estimate.writing_cost(job, shard.parts) for shard in late)
     total += budget.cost(job) if must_search else 0
     total += quality.cost(job.model, 1, job.eval_set.samples) if job.eval_set else 0
@@ -217,5 +216,5 @@ def _remaining_work(job: Job, work: Workspace) -> tuple[list[int], list[str], bo
     pending = block_cache.pending(work, count, unwritten_blocks) if job.uses_block_loop else []
     if done := count - len(pending if job.uses_block_loop else unwritten_blocks):
         log.info("Continuing from %s: %d of %d blocks are done.", work.root, done, count)
-    work.require_space(estimate.disk(job, work.world.size // schedule.team_of(job, work.world).size))
+    work.require_space(estimate.disk(job, work.world.size))
     return pending, [shard.file for shard in shards], must_search

@@ -10,7 +10,6 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from octavo.data.tokens import Samples
-from octavo.distributed.world import SINGLE_PROCESS, World
 from octavo.models import replay
 from octavo.models.calls import BlockCall, hidden_states
 from octavo.models.model import Model
@@ -21,12 +20,12 @@ from octavo.util.progress import log
 
 
 class ReplayFeed:
-    """This rank's samples, as they enter the stack of blocks that is being worked on."""
+    """The samples, as they enter the stack of blocks that is being worked on."""
 
-    def __init__(self, model: Model, samples: Samples, room: int, path: Path, team: World = SINGLE_PROCESS) -> None:
+    def __init__(self, model: Model, samples: Samples, room: int, path: Path) -> None:
         """`room` is how many bytes of activations may stay on the device, and `path` is a file for the rest."""
         self.walker, self.room, self._samples, self._path = Walker(model), room, samples, path
-        self.numbers = team.share(range(len(samples.tokens)), lambda number: len(samples.tokens[number]))
+        self.numbers = range(len(samples.tokens))
         self._stack, self.entries = range(0), self.new_store(path)
 
     def new_store(self, path: Path) -> SpillStore:
@@ -77,7 +76,7 @@ class ReplayedSamples:
         assert call
         return call, hidden_states(self.outputs[number].outputs[self.index])
 
-    def run(self, block: nn.Module, name: str) -> None:
+    def run(self, block: nn.Module, name: str, keep: bool = True) -> None:
         bounds: list[Tensor] = []
         self.reached.clear()
         for number in self.feed.numbers:
@@ -86,7 +85,8 @@ class ReplayedSamples:
                 progress = replay.advance(progress, self.index, call, block)
                 bounds = widened(bounds, hidden_states(progress.outputs[self.index]))
                 self.reached.append(number)
-            self.outputs[number] = progress
+            if keep:
+                self.outputs[number] = progress
         require_finite_outputs(bounds, name)
 
     def make_room(self, shrink_batches: bool) -> bool:

@@ -36,7 +36,7 @@ def round_block(task: BlockTask, block: nn.Module, stats: BlockStats) -> BlockRe
         for number, group in enumerate([] if task.job.kept else task.expert_groups):
             task.save_group(number, _round_group(task, block, stats, group, factors, report))
         result = _round_part(task, block, stats, None, factors, report)
-        if stats.cache_peaks and task.team.is_main:
+        if stats.cache_peaks:
             result.tensors[CACHE_SCALES] = _cache_scales(task, stats)
         return _on_cpu(task, result)
 
@@ -55,10 +55,6 @@ def _on_cpu(task: BlockTask, result: BlockResult) -> BlockResult:
     return replace(result, tensors=devices.to_cpu(result.tensors, task.job.model.device))
 
 
-def _own_layers(task: BlockTask) -> dict[str, Layer]:
-    return {name: layer for name, layer in task.layers.items() if task.rank_of[name] == task.team.rank}
-
-
 def _round_part(
     task: BlockTask,
     block: nn.Module,
@@ -67,8 +63,8 @@ def _round_part(
     factors: list[SharedFactor],
     report: BlockReport,
 ) -> BlockResult:
-    """This rank's layers in one group of streamed experts or, for None, in the rest of the block."""
-    job, layers = task.job, task.within(group, _own_layers(task))
+    """The layers in one group of streamed experts or, for None, in the rest of the block."""
+    job, layers = task.job, task.within(group, task.layers)
     result = BlockResult(_float_tensors(task, block, group), report)
     input_peaks = {name: inputs.peaks for site, inputs in stats.sites.items() for name in site.readers}
     for name, layer in layers.items():
@@ -105,13 +101,13 @@ def _cache_scales(task: BlockTask, stats: BlockStats) -> Tensor:
 
 
 def _float_tensors(task: BlockTask, block: nn.Module, group: Group | None) -> dict[str, Tensor]:
-    """This rank's share of the parameters that a transform changed and that may be written in float."""
+    """The parameters that a transform changed and that may be written in float."""
     tensors, skeleton = {}, task.job.model.skeleton.get_submodule(task.job.model.blocks[task.index])
     for name, key in task.within(group, task.transformed).items():
         module = name.removesuffix(".weight")
         # An error budget may still leave any layer in float.
         may_stay_float = task.job.recipe.max_kl or module not in task.layers
-        if may_stay_float and task.rank_of.get(module, 0) == task.team.rank:
+        if may_stay_float:
             value = block.get_parameter(name).data
             if isinstance(skeleton.get_submodule(name.rpartition(".")[0]), Conv1D):
                 value = value.t()
@@ -143,7 +139,7 @@ def _factor_hessians(
     task: BlockTask, stats: BlockStats, group: Group | None, report: BlockReport
 ) -> list[SharedFactor]:
     """Each Hessian is freed once it is factored. The report names the layers for which that was hard or impossible."""
-    layers = _own_layers(task)
+    layers = task.layers
     stats = BlockStats({site: stats.sites[site] for site in task.sites_within(group) if site in stats.sites})
     for site, inputs in stats.sites.items():
         inputs.restore()

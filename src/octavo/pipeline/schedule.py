@@ -1,4 +1,8 @@
-"""What happens around the block loop: sharing blocks among ranks, prefetching, resuming and saving."""
+"""What happens around the block loop: sharing blocks among ranks, prefetching, resuming and saving.
+
+Every block is calibrated on the float model's activations, so none waits for another to be rounded. Ranks therefore
+take whole blocks in turn, and form a pipeline: each sample goes on to the next rank as soon as it has left a block.
+"""
 
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -6,8 +10,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from octavo.checkpoint.store import Store
-from octavo.distributed.world import SINGLE_PROCESS, World
+from octavo.checkpoint.store import Store, read_ahead
+from octavo.distributed.relay import Sender
+from octavo.distributed.world import World
 from octavo.families.layer_names import expert_of
 from octavo.models import prefetch
 from octavo.pipeline import block_cache, estimate, steps
@@ -22,18 +27,12 @@ from octavo.pipeline.workspace import Workspace, sync
 from octavo.util.devices import CPU
 from octavo.util.progress import Clock, Step
 
-
-def team_of(job: Job, world: World) -> World:
-    """The ranks that work on one block together, each on its share of the samples.
-
-    Without samples, or with tuning, whose steps are too small to split, each rank takes whole blocks instead. Every
-    block is calibrated on the float model's activations, so no block waits for another.
-    """
-    return world if job.calibration and not job.method.tuning else SINGLE_PROCESS
+# A block, and the samples as they enter it.
+_Visit = tuple[int, BlockSamples | ReplayedSamples | None]
 
 
-def own_blocks(job: Job, world: World, pending: list[int]) -> list[int]:
-    return pending if team_of(job, world) is world else pending[world.rank :: world.size]
+def own_blocks(world: World, blocks: list[int]) -> list[int]:
+    return [index for index in blocks if index % world.size == world.rank]
 
 
 class Schedule:
@@ -41,10 +40,10 @@ class Schedule:
 
     def __init__(self, job: Job, work: Workspace, pending: list[int], step: Step, clock: Clock) -> None:
         self._job, self._work, self._pending, self._step, self._clock = job, work, pending, step, clock
-        self._team, self._own = team_of(job, work.world), own_blocks(job, work.world, pending)
-        self._all_ranks_in_step = self._team.size == work.world.size
+        self._own = own_blocks(work.world, pending)
         self._reader, self._writer = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
+        self._prefetched: dict[int, Store] = {}
 
     def __enter__(self) -> None:
         pass
@@ -54,28 +53,20 @@ class Schedule:
         self._writer.shutdown()
 
     def pending_blocks(self) -> Iterator[BlockTask]:
-        if not self._own:
+        if not self._pending:
             return
-        job, samples = self._job, None
-        with self._clock("transform"):
-            equivalence = EquivalenceCheck(job)
-            if job.r1:
+        job, equivalence = self._job, EquivalenceCheck(self._job)
+        if job.r1 and self._own:
+            with self._clock("transform"):
                 equivalence.check_ends()
-        visits = self._own
-        if job.calibration:
-            with self._clock("calibrate"):
-                samples = self._first_samples()
-            # The samples also pass through the blocks that are already done or belong to another rank.
-            visits = list(range(samples.index, self._own[-1] + 1))
-
-        upcoming = self._prefetch(visits[0])
-        for index, following in zip(visits, [*visits[1:], None], strict=True):
+        for index, samples in self._visits():
             files = self._scratch, partial(self._save_group, index)
-            task = BlockTask(_reading_from(job, upcoming), index, samples, equivalence, self._clock, *files, self._team)
-            upcoming = {} if following is None else self._prefetch(following)
+            task = BlockTask(
+                _reading_from(job, self._prefetched.pop(index)), index, samples, equivalence, self._clock, *files
+            )
             position = f"block {index + 1} of {len(job.model.blocks)}"
             if index in self._own:
-                self._step(f"Quantizing {position}", estimate.block_cost(job, index, self._team.size))
+                self._step(f"Quantizing {position}", estimate.block_cost(job, index))
                 yield task
             else:
                 self._step(f"Passing {position}", 0)
@@ -83,24 +74,67 @@ class Schedule:
                 self.save(task, None)
             # The caller still refers to the task, which must not keep this block's tensors alive.
             task.job, task.samples = job, None
-            samples = samples.next(self._work.activations(index + 2)) if samples else None
         with self._clock("write"):
             self._wait_for_saving()
 
     def save(self, task: BlockTask, result: BlockResult | None) -> None:
         with self._clock("write"):
             self._wait_for_saving()
-            # Once every rank has saved the previous block, no later run needs that block's inputs.
-            self._team.barrier()
-            self._work.drop_activations(task.index - 1, all_ranks=self._all_ranks_in_step)
+            # Now that the previous block is saved, no later run needs that block's inputs.
+            self._work.activations(task.index - 1).unlink(missing_ok=True)
             if result:
                 outputs = task.samples.outputs if task.samples else None
-                self._saving = self._writer.submit(_save, self._work, task.index, result, outputs, self._team)
+                self._saving = self._writer.submit(_save, self._work, task.index, result, outputs)
+
+    def _visits(self) -> Iterator[_Visit]:
+        """The samples must also pass through the blocks that are already done."""
+        job = self._job
+        if not job.calibration:
+            return ((index, None) for index in self._prefetching(self._own))
+        return self._in_pipeline() if self._work.world.size > 1 and not job.replays_samples else self._alone()
+
+    def _alone(self) -> Iterator[_Visit]:
+        """This rank takes the samples through every block, those of other ranks included."""
+        if not self._own:
+            return
+        with self._clock("calibrate"):
+            samples = self._first_samples()
+        for index in self._prefetching(list(range(samples.index, self._own[-1] + 1))):
+            yield index, samples
+            samples = samples.next(self._work.activations(index + 2))
+
+    def _in_pipeline(self) -> Iterator[_Visit]:
+        job, work, world, last = self._job, self._work, self._work.world, self._pending[-1]
+        assert job.calibration
+        # The inputs of this rank's next block arrive while it holds the inputs and outputs of the current one.
+        feed = SampleFeed(job.model, job.calibration, estimate.activation_room(job) * 2 // 3)
+
+        indices = own_blocks(world, list(range(last + 1)))
+        if not indices:
+            return
+        with self._clock("calibrate"):
+            first = work.activations(indices[0])
+            upcoming = feed.embed(first) if world.is_main else feed.receive(first, world)
+        for index in self._prefetching(indices):
+            inputs, outputs = upcoming, feed.new_store(self._scratch("outputs"))
+            if index + world.size <= last:
+                upcoming = feed.receive(work.activations(index + world.size), world, after=inputs)
+            # Later ranks wait for this block's outputs, so its experts should come from memory and not from disk.
+            self._reader.submit(read_ahead, [job.original.store[key] for key in job.block_keys[index]])
+            yield index, BlockSamples(feed, index, inputs, outputs, Sender(world) if index < last else None)
+            inputs.path.unlink(missing_ok=True)
+
+    def _prefetching(self, indices: list[int]) -> Iterator[int]:
+        for position, index in enumerate(indices):
+            for ahead in indices[position : position + 2]:
+                if ahead not in self._prefetched:
+                    self._prefetched[ahead] = self._prefetch(ahead)
+            yield index
 
     def _save_group(self, index: int, number: int, result: BlockResult) -> None:
         with self._clock("write"):
             self._wait_for_saving()
-            self._saving = self._writer.submit(block_cache.save_group, self._work, index, number, result, self._team)
+            self._saving = self._writer.submit(block_cache.save_group, self._work, index, number, result)
 
     def _scratch(self, name: str) -> Path:
         return self._work.activations(f"of-{name}")
@@ -121,14 +155,13 @@ class Schedule:
         assert job.calibration
         room = estimate.activation_room(job)
         if job.replays_samples:
-            replay = ReplayFeed(job.model, job.calibration, room, work.activations("stack"), self._team)
-            return replay.start(index, work.activations)
+            return ReplayFeed(job.model, job.calibration, room, work.activations("stack")).start(
+                index, work.activations
+            )
         # On a GPU, recomputing activations is faster than writing them to disk.
-        durable = self._all_ranks_in_step and job.model.device == CPU
-        feed = SampleFeed(job.model, job.calibration, room, self._team, durable)
-        saved = block_cache.saved_inputs(work, index)
-        if sum(path.stat().st_size for path in saved) == feed.total_bytes:
-            inputs = feed.restore(saved, work.activations(index))
+        feed = SampleFeed(job.model, job.calibration, room, durable=job.model.device == CPU)
+        if (saved := block_cache.saved_inputs(work, index)) and saved.stat().st_size == feed.total_bytes:
+            inputs = feed.new_store(saved)
         else:
             index, inputs = 0, feed.embed(work.activations(0))
         return BlockSamples(feed, index, inputs, feed.new_store(work.activations(index + 1)))
@@ -140,11 +173,8 @@ def _reading_from(job: Job, prefetched: Store) -> Job:
     return replace(job, original=original, model=model)
 
 
-def _save(
-    work: Workspace, index: int, result: BlockResult, outputs: ActivationStore | SpillStore | None, team: World
-) -> None:
+def _save(work: Workspace, index: int, result: BlockResult, outputs: ActivationStore | SpillStore | None) -> None:
     if outputs is not None and outputs.durable:
-        outputs.path.touch()  # A rank may have no sample.
         sync(outputs.path)
         result.report.outputs_saved = True
-    block_cache.save(work, index, result, team)
+    block_cache.save(work, index, result)

@@ -6,7 +6,6 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from octavo.distributed import statistics
 from octavo.families.layer_names import expert_of
 from octavo.methods import smoothquant
 from octavo.methods.observers import AddGram, BlockStats, observe, observe_cache
@@ -33,16 +32,11 @@ def load(task: BlockTask) -> tuple[nn.Module, Tensor | None]:
 
 
 def calibrate(task: BlockTask, block: nn.Module) -> BlockStats:
-    """One pass collects every statistic over all ranks' samples, and also gives the next block its inputs."""
+    """One pass collects every statistic, and also gives the next block its inputs."""
     if task.samples is None:
         return BlockStats()
     stats = task.run("calibrate", partial(_run_samples, task, block), batched=True)
     devices.empty_cache(task.job.model.device)
-    if task.team.size > 1:
-        with task.clock("exchange"):
-            statistics.reduce_stats(stats, task.job.model.device, task.team)
-            if task.job.method.needs_hessians:
-                statistics.reduce_hessians(stats, task.rank_of, task.team)
     return stats
 
 
@@ -61,8 +55,6 @@ def smooth(task: BlockTask, block: nn.Module, stats: BlockStats) -> None:
         powers_of_two = bool(job.recipe.max_kl and stats.expert_tokens)
         noise = smoothquant.noise_of(job.scheme, job.method.needs_hessians)
         scales = smoothquant.choose_scales(block, stats, noise, powers_of_two)
-        # Another rank's CPU may differ in the last bit, and so round a norm's gain differently than rank 0 stores it.
-        task.team.broadcast(scales.values())
         dtypes = {name: job.model.store[key].dtype for name, key in task.transformed.items()}
         smoothquant.fold(block, job.sites[task.index], stats, scales, dtypes)
 
@@ -114,7 +106,7 @@ def _run_samples(task: BlockTask, block: nn.Module, observed: bool = True) -> Bl
         if observed and job.has_kv_scales:
             stats.cache_peaks = hooks.enter_context(observe_cache(block))
         task.samples.run(block, job.model.blocks[task.index])
-    # The sites' order decides that of the ranks' exchanges, and so must not depend on what a rank's samples reached.
+    # The sites' order decides that of later sums, and so must not depend on whether experts are streamed.
     stats.sites = {site: stats.sites[site] for site in job.sites[task.index] if site in stats.sites}
     return stats
 

@@ -6,8 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
-from octavo.distributed import statistics
-from octavo.distributed.world import SINGLE_PROCESS, World
 from octavo.families.layer_names import expert_of
 from octavo.formats.layout import Layer
 from octavo.models.sites import Site
@@ -32,7 +30,6 @@ class BlockTask:
     clock: Clock
     scratch: Callable[[str], Path]  # a path for a temporary file, given a name that is unique within the block
     save_group: Callable[[int, BlockResult], None]  # takes the result of each group of streamed experts
-    team: World = SINGLE_PROCESS  # the ranks that work on this block together
 
     @cached_property
     def layers(self) -> dict[str, Layer]:
@@ -57,16 +54,10 @@ class BlockTask:
     def sites_within(self, group: Group | None) -> list[Site]:
         return [site for site in self.job.sites[self.index] if self._group_of.get(site.expert) is group]
 
-    @cached_property
-    def rank_of(self) -> dict[str, int]:
-        """The rank that rounds each layer."""
-        return statistics.assign_layers(self.layers, self.job.sites[self.index], self.team)
-
     def run(self, stage: str, work: Callable[[], T], batched: bool = False) -> T:
         """Do `work`, count its time under `stage`, and repeat it with more room if the device runs out of memory.
 
-        It must not communicate with other ranks, which would not repeat their part. `batched` says that it passes
-        the samples through the block, so that smaller batches help.
+        `batched` says that it passes the samples through the block, so that smaller batches help.
         """
         with self.clock(stage):
             return devices.retry_on_oom(work, lambda: self.samples is not None and self.samples.make_room(batched))

@@ -3,10 +3,10 @@
 OUT.partial/
     octavo-work.txt            which job this is
     model/                     becomes OUT in one rename or, if OUT exists, moves into it file by file
-    activations-N-RofS.f32     the calibration samples of rank R of S, as they enter block N
-    block-N-RofS.safetensors   what that rank made of block N, until it is in shards
-    experts-N-G-RofS.safetensors   the same for group G of its experts, if they are streamed
-    block-N-RofS.json          its report; S of them mark the block as done
+    activations-N-RofS.f32     the calibration samples as they enter block N, for rank R of S
+    block-N.safetensors        what was made of block N, until it is in shards
+    experts-N-G.safetensors    the same for group G of its experts, if they are streamed
+    block-N.json               its report, which marks the block as done
     own-text.json              the samples that the model has written for --calib self
     rotation.safetensors       what --learn-rotation found
     budget.json                what --max-kl moved
@@ -71,11 +71,6 @@ class Workspace:
 
     def activations(self, block: int | str) -> Path:
         return self.root / f"activations-{block}-{self.world.rank}of{self.world.size}.f32"
-
-    def drop_activations(self, block: int, all_ranks: bool) -> None:
-        """Delete this rank's inputs to a block or, with `all_ranks`, those that any rank of any run has left."""
-        for path in self.root.glob(f"activations-{block}-*" if all_ranks else self.activations(block).name):
-            path.unlink(missing_ok=True)
 
     def drop_all_activations(self, keep: Iterable[Path] = ()) -> None:
         for path in set(self.root.glob("activations-*")).difference(keep):

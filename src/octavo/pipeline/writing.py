@@ -53,7 +53,7 @@ def write_shards(job: Job, work: Workspace, shards: list[Shard], step: Step, clo
         if job.uses_block_loop and not job.budget:  # A run with another budget can start from the same blocks.
             for index in shard.blocks:
                 if all((work.model / file).exists() for file in files_of[index]):
-                    block_cache.drop(work, index, ".safetensors")
+                    block_cache.drop_tensors(work, index)
         hashes[shard.file] = sha256(work.model / shard.file)
 
     with clock("write"), ThreadPoolExecutor(1) as writer:

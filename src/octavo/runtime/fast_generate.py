@@ -34,7 +34,7 @@ _LENGTH_DEPENDENT_ROPE = "dynamic", "longrope"
 class _Request:
     """One call of `generate`."""
 
-    model: nn.Module
+    model: Any
     caller_has_cache: bool
     cache: Any = None  # if `generate` made it, and the prompt is only text
     wants_only_tokens: bool = False

@@ -122,7 +122,7 @@ def retry_on_oom(work: Callable[[], T], make_room: Callable[[], bool]) -> T:
 
 
 def current(device: torch.device) -> AbstractContextManager[object]:
-    """Triton, NCCL and pinned memory use the thread's current device, not a tensor's."""
+    """Triton and pinned memory use the thread's current device, not a tensor's."""
     return nullcontext() if device == CPU else torch.cuda.device(device)
 
 
@@ -176,7 +176,7 @@ def is_capturing() -> bool:
 
 
 def empty_cache(device: torch.device) -> None:
-    """Empty torch's memory cache, which NCCL and cuSOLVER cannot allocate from."""
+    """Empty torch's memory cache, which cuSOLVER cannot allocate from."""
     if device != CPU:
         torch.cuda.empty_cache()
 

@@ -98,9 +98,10 @@ def delta_rule(
 ) -> Tensor:
     """Returns [batch, tokens, heads * head_dim], and updates `states`. `csrc/kernel.h` describes the arguments."""
     out = projected.new_empty((*projected.shape[:2], states.shape[1] * states.shape[3]))
-    inputs = projected, rates, weights.filters, history, weights.log_decays, weights.step_biases
-    arrays: list[Any] = [None if value is None else to_dlpack(value.contiguous()) for value in inputs]
-    _native.delta_rule(kernel, *arrays, weights.norm.arrays(), to_dlpack(states), to_dlpack(out), get_num_threads())
+    inputs = to_dlpack(projected.contiguous()), to_dlpack(rates.contiguous()), to_dlpack(weights.filters.contiguous())
+    past = None if history is None else to_dlpack(history.contiguous())
+    parameters = to_dlpack(weights.log_decays), to_dlpack(weights.step_biases), weights.norm.arrays()
+    _native.delta_rule(kernel, *inputs, past, *parameters, to_dlpack(states), to_dlpack(out), get_num_threads())
     return out
 
 

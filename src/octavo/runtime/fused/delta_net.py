@@ -45,10 +45,10 @@ class FusedDeltaNet(Fused):
 
         x = x if mask is None else x * mask[:, :, None].to(x.dtype)
         projected, rates = project(self.in_proj, self.inputs, x), project(self.rate_proj, self.rate_inputs, x)
-        if layer is not None and layer.has_previous_state[0]:
-            history, states = layer.conv_states[0], layer.recurrent_states[0]
-        else:
-            history, states = None, x.new_zeros(len(x), module.num_v_heads, module.head_k_dim, module.head_v_dim)
+        continues = layer is not None and layer.has_previous_state[0]
+        history = layer.conv_states[0] if continues else None
+        shape = len(x), module.num_v_heads, module.head_k_dim, module.head_v_dim
+        states = layer.recurrent_states[0] if continues else x.new_zeros(shape)
         mixed = float_ops.delta_rule(self.kernel, projected, rates, weights, history, states)
         if cache is not None:
             convolved = projected[..., : module.conv_dim].transpose(1, 2)
