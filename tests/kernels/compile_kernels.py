@@ -33,7 +33,8 @@ def compile_launch(kernel, *args, grid, warmup, **kwargs):
     assert built.asm["cubin"] and f".target sm_{sys.argv[1]}" in built.asm["ptx"]
     assert built.metadata.shared <= SHARED_BYTES, (signature, fixed, built.metadata.shared)
     if kernel is triton_matmul.matmul_tile and values["x"].dtype is not torch.float32:
-        assert re.search(r"mma\S*\.(s8|b?f16)", built.asm["ptx"]), "no tensor cores"
+        # Blackwell's own instructions name their types in another way.
+        assert re.search(r"mma\S*(\.s8|\.b?f16|kind::i8|kind::f16)", built.asm["ptx"]), "no tensor cores"
     print(kernel.__name__, signature[kernel.arg_names[0]], fixed, built.metadata.shared)
 
 

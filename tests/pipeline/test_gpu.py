@@ -17,11 +17,15 @@ from transformers import AutoModelForSequenceClassification
 import octavo
 from octavo import OctavoError, Recipe
 from octavo.benchmark import timing
+from octavo.checkpoint.source import locate
+from octavo.formats.opening import download
 from octavo.kernels import reference
 from octavo.kernels.cuda import gpu_matmul
 from octavo.methods import gptq_columns
-from octavo.pipeline import estimate, loop
+from octavo.models import streaming
+from octavo.pipeline import estimate, loop, schedule
 from octavo.pipeline.calibration import BlockSamples
+from octavo.pipeline.prepare import prepare
 from octavo.runtime.modules import GpuLinear
 from octavo.scheme import W8A8_ASYMMETRIC, Scheme
 from octavo.util import devices, selftest
@@ -303,6 +307,16 @@ def test_streamed_experts_give_the_same_weights(original, tmp_path, monkeypatch)
     monkeypatch.setattr("octavo.models.streaming.GPU_GROUP_WEIGHTS", 1)
     octavo.quantize(original("qwen3_moe"), tmp_path / "streamed", recipe)
     assert tiny.error(*(tiny.logits(octavo.load(tmp_path / name, "cpu")) for name in ("whole", "streamed"))) < 0.02
+
+
+def test_a_pipeline_holds_whole_blocks_where_they_fit(original, monkeypatch):
+    monkeypatch.setattr(streaming, "GPU_GROUP_WEIGHTS", 1)
+    job = prepare(locate(original("qwen3_moe")), Recipe(**GPTQ), False, download, devices.choose("cuda"))
+    monkeypatch.setattr(devices, "free_memory", lambda device: 1 << 40)
+    assert job.expert_groups(1) and not schedule.for_pipeline(job, 1).expert_groups(1)
+    assert schedule.for_pipeline(job, 1 << 20).expert_groups(1)
+    monkeypatch.setattr(devices, "free_memory", lambda device: 1 << 20)
+    assert schedule.for_pipeline(job, 1).expert_groups(1)
 
 
 def test_one_block_is_on_the_device_at_a_time(card, tmp_path):

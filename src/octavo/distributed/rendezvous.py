@@ -45,7 +45,7 @@ def join_world(launch: Launch | None, device: torch.device) -> Iterator[World]:
 
     heartbeat = _Heartbeat(World(launch.rank, launch.size, heartbeat_group))
     try:
-        yield World(launch.rank, launch.size, group)
+        yield World(launch.rank, launch.size, group, launch.local_world_size)
     except BaseException as error:
         heartbeat.stop(from_os_error(error) if isinstance(error, OSError) else error)
         raise

@@ -20,6 +20,7 @@ class World:
     rank: int = 0
     size: int = 1
     group: Any = None  # gloo's process group
+    local_size: int = 1  # the ranks on this machine
 
     @property
     def is_main(self) -> bool:

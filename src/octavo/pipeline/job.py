@@ -56,6 +56,7 @@ class Job:
     prompter: Prompter | None = None  # if the model writes some of the calibration samples itself
     budget: BudgetTexts | None = None
     eval_set: EvalSet | None = None  # for verification
+    whole_blocks: bool = False  # the block loop streams no experts, however many there are
     fingerprint: str | None = None  # of the source. A dry run reads no weights, and so has none.
 
     @property
@@ -104,7 +105,7 @@ class Job:
 
     def expert_groups(self, index: int) -> list[streaming.Group]:
         """The groups that the block loop streams a block's experts in. Tuning trains a block as a whole."""
-        return [] if self.method.tuning else streaming.groups(self.model, index)
+        return [] if self.method.tuning or self.whole_blocks else streaming.groups(self.model, index)
 
     def layers_of(self, index: int) -> dict[str, Layer]:
         """A block's layers to quantize, by their names within it."""

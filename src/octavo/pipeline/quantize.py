@@ -98,6 +98,8 @@ def _quantize(
         job = prepare(source, recipe, verify, synthetic_weights if dry_run else download, device)
         if not dry_run:
             job = replace(job, fingerprint=fingerprint(job.original.source))
+        if world.size > 1:
+            job = schedule.for_pipeline(job, world.local_size)
         _require_same_job(job, world)
         hardware = _describe_devices(device, world)
 

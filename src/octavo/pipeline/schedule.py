@@ -24,6 +24,7 @@ from octavo.pipeline.job import Job
 from octavo.pipeline.replayed_samples import ReplayedSamples, ReplayFeed
 from octavo.pipeline.task import BlockTask
 from octavo.pipeline.workspace import Workspace, sync
+from octavo.util import cgroups, devices
 from octavo.util.devices import CPU
 from octavo.util.progress import Clock, Step
 
@@ -33,6 +34,21 @@ _Visit = tuple[int, BlockSamples | ReplayedSamples | None]
 
 def own_blocks(world: World, blocks: list[int]) -> list[int]:
     return [index for index in blocks if index % world.size == world.rank]
+
+
+def for_pipeline(job: Job, ranks_on_machine: int) -> Job:
+    """A streamed block has no output until its last expert has run, which stalls all later ranks.
+
+    So a GPU in a pipeline holds its blocks whole, if it and its machine have the memory. The result is the same.
+    """
+    whole, device = replace(job, whole_blocks=True), job.model.device
+    if device == CPU or not job.calibration:
+        return job
+    host_room = job.recipe.max_memory or cgroups.memory_limit() // ranks_on_machine
+    fits = (
+        estimate.device_memory(whole) <= 0.9 * devices.free_memory(device) and estimate.host_memory(whole) <= host_room
+    )
+    return whole if fits else job
 
 
 class Schedule:
