@@ -32,13 +32,18 @@ PEERS = {
 RECIPES = {"Octavo": {}, "Octavo, GPTQ": {"method": "gptq"}}
 
 
-def make_files(folder: Path, calibration: Path) -> dict[str, Path]:
+def make_peer_files(folder: Path) -> dict[str, Path]:
     files = {"float32": Path(hf_hub_download(FLOAT_ONNX, "onnx/model.onnx")).resolve()}
     fused = folder / "fused.onnx"
     optimize_model(str(files["float32"]), "bert", 12, 384, opt_level=0).save_model_to_file(str(fused))
     for number, (name, options) in enumerate(PEERS.items()):
         files[name] = folder / f"{number}.onnx"
         quantize_dynamic(fused if "Fused" in name else files["float32"], files[name], **options)
+    return files
+
+
+def make_files(folder: Path, calibration: Path) -> dict[str, Path]:
+    files = make_peer_files(folder)
     for name, choices in RECIPES.items():
         text = {"calib": calibration, "samples": 64, "seq_len": 256} if choices else {}
         octavo.quantize(MODEL, folder / name, octavo.Recipe(format="onnx", **choices, **text), verify=False)

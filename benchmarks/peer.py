@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from pathlib import Path
 
 import common
@@ -50,6 +51,14 @@ def llm_compressor(args: argparse.Namespace, parts: list[str]) -> None:
     AutoTokenizer.from_pretrained(args.model).save_pretrained(args.out)
 
 
+def model_free(args: argparse.Namespace) -> None:
+    """llm-compressor's path for plain rounding, which builds no model."""
+    from llmcompressor import model_free_ptq
+
+    ignored = ["lm_head", "re:.*embed_tokens", "re:.*router.*", "re:.*norm.*"]
+    model_free_ptq(args.model, args.out, "FP8_DYNAMIC", ignore=ignored, max_workers=os.cpu_count(), device="cpu")
+
+
 def auto_round(args: argparse.Namespace) -> None:
     from auto_round import AutoRound
 
@@ -73,7 +82,7 @@ def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("model")
     parser.add_argument("out", type=Path)
-    parser.add_argument("recipe", help="autoround, or w8a8 or fp8 with any of +rotate, +smooth, +gptq and +fastest")
+    parser.add_argument("recipe", help="autoround, model-free, or w8a8 or fp8 with +rotate, +smooth, +gptq, +fastest")
     parser.add_argument("--calib", type=Path)
     parser.add_argument("--seq-len", type=int, default=common.LENGTH)
     parser.add_argument("--steps", type=int)
@@ -81,6 +90,8 @@ def main() -> None:
     args = parser.parse_args()
     if args.recipe == "autoround":
         auto_round(args)
+    elif args.recipe == "model-free":
+        model_free(args)
     else:
         llm_compressor(args, args.recipe.split("+"))
 
