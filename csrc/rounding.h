@@ -38,28 +38,53 @@ inline float on_grid(float x) {
 }
 
 // int8 gains by clipping a little. FP8's error is relative, so it gains by shifting its grid, by up to a factor of 2.
-template <Dtype kDtype, bool kFp8>
-float search_scale(const RoundJob& job, int64_t first, float widest) {
+// `square(i, inverse)` is the squared error of item i, in steps of the scale whose inverse that is.
+template <bool kFp8, class Square>
+float best_scale(float widest, Dtype scale_dtype, int64_t items, Square square) {
     constexpr int kCandidates = 24, kWidth = 16;
     float best = widest, least_error = INFINITY;
     for (int candidate = 0; candidate < kCandidates; ++candidate) {
         const float factor = kFp8 ? 1 + float(candidate) / kCandidates : 1 - candidate / 256.f;
-        const float scale = storable(widest * factor, job.scale_dtype);
-        const auto square = [&](int64_t i) {
-            const float x = float_at<kDtype>(job.weights, first + i) / scale, miss = x - on_grid<kFp8>(x);
-            return miss * miss;
-        };
+        const float scale = storable(widest * factor, scale_dtype), inverse = 1 / scale;
         float sums[kWidth] = {}, error = 0;
-        int64_t i = 0;
-        for (; i + kWidth <= job.group_size; i += kWidth)
+        const int64_t whole = items - items % kWidth;
+        for (int64_t i = 0; i < whole; i += kWidth)
 #pragma omp simd
-            for (int j = 0; j < kWidth; ++j) sums[j] += square(i + j);
-        for (; i < job.group_size; ++i) error += square(i);
+            for (int j = 0; j < kWidth; ++j) sums[j] += square(i + j, inverse);
+        for (int64_t i = whole; i < items; ++i) error += square(i, inverse);
         for (float part : sums) error += part;
         error *= (scale / widest) * (scale / widest);
         if (error < least_error) best = scale, least_error = error;
     }
     return best;
+}
+
+// FP8's relative error depends only on a weight's mantissa, of which bfloat16 has 128. So the search needs only the
+// energy at each mantissa. That ignores subnormal codes, whose weights are 28,000 times smaller than the largest.
+inline float search_by_mantissa(const uint16_t* weights, int64_t count, float top, float widest, Dtype scale_dtype) {
+    constexpr int kMantissas = 128;
+    const int32_t top_exponent = bits_as<int32_t>(top) & 0x7f800000;
+    const float top_power = bits_as<float>(top_exponent), to_unit = 1 / top_power;
+    float energies[kMantissas] = {};
+    for (int64_t i = 0; i < count; ++i) {
+        const float power = bits_as<float>((weights[i] & 0x7f80) << 16) * to_unit;
+        energies[weights[i] % kMantissas] += power * power;
+    }
+    return best_scale<true>(widest, scale_dtype, kMantissas, [&](int64_t mantissa, float inverse) {
+        const float x = bits_as<float>(top_exponent | int32_t(mantissa) << 16) * inverse, miss = x - Float8::round(x);
+        return energies[mantissa] * miss * miss;
+    });
+}
+
+template <Dtype kDtype, bool kFp8>
+float search_scale(const RoundJob& job, int64_t first, float top, float widest) {
+    if (kFp8 && kDtype == Dtype::kBfloat16 && job.group_size > 128 && top > 0x1p-100f && top - top == 0)
+        return search_by_mantissa(static_cast<const uint16_t*>(job.weights) + first, job.group_size, top, widest, job.scale_dtype);
+    return best_scale<kFp8>(widest, job.scale_dtype, job.group_size, [&](int64_t i, float inverse) {
+        // No FP8 candidate is narrow enough to clip.
+        const float x = float_at<kDtype>(job.weights, first + i) * inverse, miss = x - (kFp8 ? Float8::round(x) : on_grid<false>(x));
+        return miss * miss;
+    });
 }
 
 template <Dtype kDtype>
@@ -75,7 +100,8 @@ void round_group_of(const RoundJob& job, int64_t group) {
     const float exact = top ? bits_as<float>(top) / (job.fp8 ? Float8::kLimit : Int8::kLimit) : 0x1p-14f;
     float scale = storable(exact, job.scale_dtype);
     if (job.narrow && top) scale = nearest_storable(bits_as<float>(top) / 127, job.scale_dtype);
-    if (job.search) scale = (job.fp8 ? search_scale<kDtype, true> : search_scale<kDtype, false>)(job, first, scale);
+    if (job.search)
+        scale = (job.fp8 ? search_scale<kDtype, true> : search_scale<kDtype, false>)(job, first, bits_as<float>(top), scale);
     job.scales[group] = scale;
     int8_t* __restrict codes = job.codes;
     if (job.fp8)

@@ -42,7 +42,7 @@ class ItemReader:
 class Writer:
     # Which tensors go into which file.
     shards: Callable[[Layout], list[Shard]]
-    # Except for the last shard, the `Save` runs in another thread, so it must not use the reader.
+    # Encodes a shard, or leaves that to its `Save` if the file is written piece by piece.
     prepare: Callable[[Layout, Shard, ItemReader], Save]
     # Given the written shards, the JSON files to add, by name. What it gives for config.json extends the source's.
     metadata: Callable[[Layout, list[Path]], dict[str, Json]] = lambda layout, paths: {}

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -48,12 +49,7 @@ def safetensors_writer(
         tensors = encode(layout, {key: reader.other(key) for key in shard.others})
         for part in shard.parts:
             tensors |= encode(layout, reader.block(part))
-
-        def save(path: Path) -> None:
-            save_tensors(tensors, path, header(layout))
-            tensors.clear()  # The file is hashed next, while the following shard already takes memory.
-
-        return save
+        return partial(save_tensors, tensors, metadata=header(layout))
 
     def metadata(layout: Layout, paths: list[Path]) -> dict[str, Json]:
         written = [stored for path in paths for stored in list_file(path)]

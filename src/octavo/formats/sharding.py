@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from octavo.families.layer_names import expert_of
 from octavo.formats.layout import Layout
 
-# One shard is built in memory while the one before it is written.
+# A shard is built in memory, and then written.
 SHARD_BYTES = 256 << 20
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from octavo.data.tokens import Samples
 from octavo.evaluation.divergence import LOGIT_ELEMENTS
-from octavo.formats.sharding import SHARD_BYTES, Part
+from octavo.formats.sharding import Part
 from octavo.models import streaming
 from octavo.models.experts import DispatchedExperts
 from octavo.models.model import Model, linear_shape
@@ -50,7 +50,7 @@ def activation_room(job: Job) -> int:
 
 def host_memory(job: Job) -> int:
     """The peak resident set."""
-    writing = BASE_BYTES + max(2 * min(SHARD_BYTES, output_bytes(job)), *(shard.peak_bytes for shard in job.shards))
+    writing = BASE_BYTES + max(shard.peak_bytes for shard in job.shards)
     if job.model.device != devices.CPU:
         # Two stored blocks and two blocks' codes are in pinned memory, which is allocated in powers of two.
         return max(writing, BASE_BYTES + 9 * _block_weights(job, job.expert_groups))

@@ -84,8 +84,15 @@ class Workspace:
         self._write_atomically(path, lambda draft: draft.write_text(record.model_dump_json(), encoding="utf-8"))
 
     def _write_atomically(self, path: Path, write: Callable[[Path], object]) -> None:
-        draft = self.root / f"draft-{self.world.rank}{path.suffix}"
+        draft = self.draft(path.suffix)
         write(draft)
+        self.commit(draft, path)
+
+    def draft(self, name: str) -> Path:
+        return self.root / f"draft-{self.world.rank}{name}"
+
+    def commit(self, draft: Path, path: Path) -> None:
+        """Give a finished draft its real name, once it is safely on disk."""
         # safetensors lets only the owner read its files, which locks out a server that runs as another user.
         shutil.copymode(self.root / _JOB, draft)
         sync(draft)

@@ -1,16 +1,19 @@
 """Writing the checkpoint's tensors, a shard at a time."""
 
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import pairwise
+from pathlib import Path, PurePath
 
 from octavo.checkpoint.store import Store, read_ahead
 from octavo.checkpoint.views import Quantized
-from octavo.formats.format import Item, ItemReader, Items, Save, cache_keys
+from octavo.formats.format import Item, ItemReader, Items, cache_keys
 from octavo.formats.layout import Layer
-from octavo.formats.sharding import SHARD_BYTES, Part, Shard
+from octavo.formats.sharding import Part, Shard
+from octavo.kernels import dispatch
 from octavo.models.cache_hooks import attention_layers, attention_of
 from octavo.pipeline import block_cache, estimate
 from octavo.pipeline.finite import finite_for_writing, require_finite
@@ -27,7 +30,7 @@ def unwritten(job: Job, work: Workspace) -> list[Shard]:
 
 
 def write_shards(job: Job, work: Workspace, shards: list[Shard], step: Step, clock: Clock) -> dict[str, str]:
-    """Returns each shard's SHA-256. A shard is written and hashed while the next one is prepared."""
+    """Returns each shard's SHA-256. Memory holds one shard. It is flushed and hashed while the next is prepared."""
     following = dict(pairwise(part for shard in shards for part in shard.parts))
     open_block = lru_cache(maxsize=1)(partial(block_cache.open_block, work))
 
@@ -38,7 +41,7 @@ def write_shards(job: Job, work: Workspace, shards: list[Shard], step: Step, clo
         if part in following:
             read_ahead(job.model.store[key] for key in following[part].keys)
         with clock("round"):
-            return block_items(job, part, {})
+            return dict(zip(part.keys, map_items(lambda key: item(job, key, {}), part.keys), strict=True))
 
     reader = ItemReader(read_block, lambda key: item(job, key, {}))
     files_of = defaultdict(list)
@@ -46,26 +49,30 @@ def write_shards(job: Job, work: Workspace, shards: list[Shard], step: Step, clo
         for index in shard.blocks:
             files_of[index].append(shard.file)
     hashes: dict[str, str] = {}
-    writing: Future[None] | None = None
+    finishing: Future[None] | None = None
 
-    def write(shard: Shard, save: Save) -> None:
-        work.save(work.model / shard.file, save)
+    def finish(shard: Shard, draft: Path) -> None:
+        hashes[shard.file] = sha256(draft)
+        work.commit(draft, work.model / shard.file)
         if job.uses_block_loop and not job.budget:  # A run with another budget can start from the same blocks.
             for index in shard.blocks:
                 if all((work.model / file).exists() for file in files_of[index]):
                     block_cache.drop_tensors(work, index)
-        hashes[shard.file] = sha256(work.model / shard.file)
 
-    with clock("write"), ThreadPoolExecutor(1) as writer:
-        for shard in shards:
-            save = job.format.writer.prepare(job.layout, shard, reader)
-            if writing:
-                writing.result()
-            # An oversized shard holds one huge tensor or block, and memory should not hold a second beside it.
-            if shard is shards[-1] or shard.nbytes > SHARD_BYTES:
-                write(shard, save)
-            else:
-                writing = writer.submit(write, shard, save)
+    with clock("write"), ThreadPoolExecutor(1) as finisher, ThreadPoolExecutor(2) as rounders:
+        # One tensor is read while another is rounded. A GPU has one queue, and would gain nothing.
+        map_items: Callable[..., Iterator[Item]] = (
+            rounders.map if job.model.device == CPU and dispatch.threads() > 1 else map
+        )
+        for number, shard in enumerate(shards):
+            # The previous shard's draft may still be there.
+            draft = work.draft(f"-{number % 2}{PurePath(shard.file).suffix}")
+            job.format.writer.prepare(job.layout, shard, reader)(draft)
+            if finishing:
+                finishing.result()
+            finishing = finisher.submit(finish, shard, draft)
+        if finishing:
+            finishing.result()
     return hashes
 
 
