@@ -18,6 +18,8 @@ from pathlib import Path
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SAMPLES, LENGTH = 32, 512  # for calibration
+# OpenVINO's tools send telemetry unless this is set.
+os.environ.setdefault("CI", "true")
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,16 @@ LLAMA_SETTINGS = "-fa 0", "-fa 1", "-fa 1 -ctk q8_0 -ctv q8_0"
 # Activations get a scale for every 32 values by default, and one for each token with the largest size.
 OPENVINO_SETTINGS = {}, {"DYNAMIC_QUANTIZATION_GROUP_SIZE": str(2**64 - 1)}, {"ATTENTION_BACKEND": "SDPA"}
 
+# The converter does not recognise the tokenizer of a random model, and llama-bench does not use it.
+CONVERT = """
+import os, runpy, sys
+del sys.argv[0]
+sys.path[:0] = os.path.dirname(sys.argv[0]), os.path.join(os.path.dirname(sys.argv[0]), "gguf-py")
+from conversion.base import TextModel
+TextModel.get_vocab_base_pre = lambda *_: "smollm"
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
 # Gives tokens per second in prefill and in decoding.
 Contender = Callable[[], tuple[float, float]]
 _seeds = count()
@@ -119,7 +129,9 @@ def peers(source: Path, folder: Path, args: argparse.Namespace) -> dict[str, dic
     gguf, found = folder / "gguf/model.gguf", {}
     if args.converter and not gguf.exists():
         gguf.parent.mkdir()
-        common.run(sys.executable, args.converter, source, "--outtype", "q8_0", "--outfile", gguf)
+        common.run(
+            sys.executable, "-c", CONVERT, args.converter, source, "--outtype", "q8_0", "--no-mtp", "--outfile", gguf
+        )
     elif not gguf.exists():
         common.quantize(source, gguf.parent, "--format", "gguf", "--no-verify")
     for program in args.llama_bench:

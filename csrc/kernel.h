@@ -14,6 +14,9 @@ static constexpr size_t size_of(Dtype dtype) { return dtype == Dtype::kFloat32 ?
 // The most rows that one matmul takes at a time. Their accumulators must stay in the level-2 cache.
 constexpr int64_t kBatchRows = 256;
 
+// One row is bound by memory. A core reads this many distant runs of it at once about a third faster than it reads one.
+constexpr int kStreams = 4;
+
 struct Product;
 
 // The weight is cut along N into panels and along K into segments, and stored as
@@ -58,6 +61,8 @@ struct Product {
     // Computes one panel's columns for some rows. `scratch` is 64-byte aligned and holds
     // 3 * kBatchRows + steps words for each column.
     void (*multiply)(const Job&, int64_t panel, int64_t first, int64_t rows, void* scratch);
+    // The same for a job of one row, in kStreams panels that lie `apart` panels from each other.
+    void (*multiply_row)(const Job&, int64_t panel, int64_t apart, void* scratch);
 };
 
 // out[rows, n] = x[rows, k] times a plain float matrix [n, k], transposed.

@@ -30,6 +30,9 @@ struct Item {
     int32_t job, index;
 };
 
+// In a job of one row, each of this many first panels stands for kStreams panels, which are that far apart.
+int64_t bundles_of(const Job& job) { return job.rows == 1 ? ceil_div(job.n, job.product->panel) / kStreams : 0; }
+
 struct Stage {
     std::vector<Job> jobs;
     std::vector<int64_t> firsts;  // each job's first row in the stage
@@ -58,8 +61,9 @@ Stage plan(const std::vector<Group>& groups, void* out, Output output) {
                 bytes += word_bytes(job) + lines(job.rows * (8 + 4 + job.groups * job.parts * 4));
                 for (int32_t row = 0; row < job.rows; ++row) stage.rows.push_back({number, row});
             }
-            const int64_t panel = job.product->panel;
-            for (int32_t i = 0; i < ceil_div(job.n, panel); ++i) stage.panels.push_back({number, i});
+            const int64_t panel = job.product->panel, bundles = bundles_of(job);
+            for (int32_t i = 0; i < bundles; ++i) stage.panels.push_back({number, i});
+            for (int32_t i = bundles * kStreams; i < ceil_div(job.n, panel); ++i) stage.panels.push_back({number, i});
             stage.jobs.push_back(job), stage.firsts.push_back(group.first);
             stage.work += job.rows * job.k * job.n;
             stage.scratch = std::max(stage.scratch, (3 * kBatchRows + job.steps) * 4 * panel);
@@ -100,7 +104,11 @@ void run_stage(const std::vector<Group>& groups, Source source, void* out, Outpu
             const auto [number, panel] = stage.panels[i / slices];
             const Job& job = stage.jobs[number];
             const int64_t first = job.rows * (i % slices) / slices, end = job.rows * (i % slices + 1) / slices;
-            if (first < end) job.product->multiply(job, panel, first, end - first, scratch);
+            if (first == end) continue;
+            if (const int64_t bundles = bundles_of(job); panel < bundles)
+                job.product->multiply_row(job, panel, bundles, scratch);
+            else
+                job.product->multiply(job, panel, first, end - first, scratch);
         }
     }
 }

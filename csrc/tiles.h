@@ -24,8 +24,22 @@ struct Shape {
     using Total = std::conditional_t<P::Rounding::kExact, uint32_t, float>;
 };
 
-// The prefetch distance in bytes when there is only one tile, which is memory-bound.
-constexpr int kStreamAhead = 16384;
+// The prefetch distances in bytes when there is only one tile, which is memory-bound, and for each stream of one row.
+constexpr int kTileAhead = 16384, kStreamAhead = 512;
+// W8A8's 32-bit totals hold this many K values, as 65,536 * 255 * 128 < 2^31.
+constexpr int64_t kHeldValues = 65536;
+
+template <class P>
+__attribute__((always_inline)) inline void add_to_totals(typename P::Sum sum, const float* row_scale, const float* scales,
+                                                         typename Shape<P>::Total* totals) {
+    using Totals = Vector<typename Shape<P>::Total, kLanes>;
+    Totals part;
+    if constexpr (P::Rounding::kExact)
+        part = Totals(__builtin_convertvector(sum, Ints));
+    else
+        part = __builtin_convertvector(sum, Floats) * (*row_scale * load<Floats>(scales));
+    store(totals, part + load<Totals>(totals));
+}
 
 // One segment of one panel, against a few rows.
 template <class P>
@@ -70,19 +84,11 @@ void multiply_tile(const Tile<P>& tile, int rows) {
         }
     }
 
-    using Totals = Vector<typename S::Total, kLanes>;
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r)
 #pragma GCC unroll 8
-        for (int v = 0; v < P::kVectors; ++v) {
-            Totals part;
-            if constexpr (P::Rounding::kExact)
-                part = Totals(__builtin_convertvector(sums[r][v], Ints));
-            else
-                part = __builtin_convertvector(sums[r][v], Floats) * (t.row_scales[r] * load<Floats>(t.scales + v * kLanes));
-            auto* totals = t.totals + r * S::kPanel + v * kLanes;
-            store(totals, part + load<Totals>(totals));
-        }
+        for (int v = 0; v < P::kVectors; ++v)
+            add_to_totals<P>(sums[r][v], t.row_scales + r, t.scales + v * kLanes, t.totals + r * S::kPanel + v * kLanes);
 }
 
 template <class P, class Total>
@@ -128,8 +134,8 @@ void multiply(const Job& job, int64_t panel, int64_t first, int64_t count, void*
     std::memset(totals, 0, count * S::kPanel * sizeof *totals);
     const int64_t segments = job.groups * job.parts, bytes = job.steps * S::kStepBytes;
     const int tiles = int((count + P::kRows - 1) / P::kRows);
-    // W8A8's totals hold this many segments, as 65,536 * 255 * 128 < 2^31. Wider rows are carried into 64 bits.
-    constexpr int64_t kHeld = 65536 / P::kSpan;
+    // After this many segments, W8A8's totals are carried into 64 bits.
+    constexpr int64_t kHeld = kHeldValues / P::kSpan;
     const bool carries = P::Rounding::kExact && segments > kHeld;
     if (carries) std::memset(carried, 0, count * S::kPanel * sizeof *carried);
 
@@ -141,7 +147,7 @@ void multiply(const Job& job, int64_t panel, int64_t first, int64_t count, void*
     for (int64_t segment = 0; segment < segments; ++segment) {
         tile.codes = job.codes + (panel * segments + segment) * bytes;
         tile.scales = job.scales + (panel * job.groups + segment / job.parts) * S::kPanel;
-        tile.ahead = address_of(tile.codes) + (tiles == 1 ? kStreamAhead : bytes);
+        tile.ahead = address_of(tile.codes) + (tiles == 1 ? kTileAhead : bytes);
         for (int i = 0, row = 0; i < tiles; ++i) {
             const int rows = (int(count) - row) / (tiles - i);
             tile.words = job.words + (segment * job.rows + first + row) * job.steps;
@@ -164,6 +170,41 @@ void multiply(const Job& job, int64_t panel, int64_t first, int64_t count, void*
             write_row<P>(job, panel, first + row, carried + row * S::kPanel);
         else
             write_row<P>(job, panel, first + row, totals + row * S::kPanel);
+}
+
+template <class P>
+void multiply_row(const Job& job, int64_t first_panel, int64_t apart, void* scratch) {
+    using S = Shape<P>;
+    const int64_t segments = job.groups * job.parts, steps = job.steps, bytes = steps * S::kStepBytes;
+    if (P::Rounding::kExact && segments * P::kSpan > kHeldValues) {
+        for (int s = 0; s < kStreams; ++s) multiply<P>(job, first_panel + s * apart, 0, 1, scratch);
+        return;
+    }
+    const int64_t stride = apart * segments * bytes;
+    typename S::Total totals[kStreams][S::kPanel] = {};
+    for (int64_t segment = 0; segment < segments; ++segment) {
+        const uint8_t* codes = job.codes + (first_panel * segments + segment) * bytes;
+        const uint32_t* words = job.words + segment * steps;
+        typename P::Sum sums[kStreams][P::kVectors] = {};
+        for (int64_t step = 0; step < steps; ++step, codes += S::kStepBytes) {
+            const auto a = Ints{} + load<int32_t>(words + step);
+#pragma GCC unroll 4
+            for (int s = 0; s < kStreams; ++s) {
+                for (int line = 0; line < S::kStepBytes; line += 64) prefetch(address_of(codes) + s * stride + kStreamAhead + line);
+#pragma GCC unroll 8
+                for (int v = 0; v < P::kVectors; ++v)
+                    sums[s][v] = P::dot(sums[s][v], P::decode(codes + s * stride + v * kLanes * S::kDepth), a);
+            }
+        }
+#pragma GCC unroll 4
+        for (int s = 0; s < kStreams; ++s) {
+            const float* scales = job.scales + ((first_panel + s * apart) * job.groups + segment / job.parts) * S::kPanel;
+#pragma GCC unroll 8
+            for (int v = 0; v < P::kVectors; ++v)
+                add_to_totals<P>(sums[s][v], job.row_scales + segment, scales + v * kLanes, totals[s] + v * kLanes);
+        }
+    }
+    for (int s = 0; s < kStreams; ++s) write_row<P>(job, first_panel + s * apart, 0, totals[s]);
 }
 
 // The defaults for P.
@@ -192,7 +233,7 @@ inline Ints through_half(Vector<uint16_t, kLanes> codes) {
 
 template <class P>
 constexpr Product product() {
-    return {Shape<P>::kPanel, Shape<P>::kDepth, P::kSpan, prepare<P>, multiply<P>};
+    return {Shape<P>::kPanel, Shape<P>::kDepth, P::kSpan, prepare<P>, multiply<P>, multiply_row<P>};
 }
 
 }  // namespace

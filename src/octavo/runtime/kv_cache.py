@@ -1,7 +1,5 @@
 """Growing transformers' KV cache in place. On its own, it copies every key and value for each new token."""
 
-import math
-import mmap
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +7,11 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from octavo.util import pages
+
 # A new buffer has 25% spare tokens, so that the copying stays linear in the length. It has at least this many.
 _MIN_SPARE = 64
-# A compact cache is float16 after this many tokens, in all its sequences together. Before that, it would save little.
+# A compact cache is float16 from this many tokens on, counting all its sequences. Before that, it would save little.
 FLOAT32_TOKENS = 512
 
 Shape = tuple[int, int, int, int]  # batch, heads, tokens, head_dim
@@ -61,7 +61,7 @@ def extend(cache: Any, index: int, new: Shape) -> tuple[Tensor, Tensor] | None:
         return None
     buffer, length = vars(layer).get("_buffer"), cached + tokens
     seen = layer.cumulative_length + tokens if layer.is_sliding else length
-    dtype = torch.float16 if type(cache) is CompactCache and batch * seen > FLOAT32_TOKENS else torch.float32
+    dtype = torch.float16 if type(cache) is CompactCache and batch * seen >= FLOAT32_TOKENS else torch.float32
     unchanged = buffer and buffer.views[0] is layer.keys and buffer.views[1] is layer.values
     if not (
         buffer and unchanged and cached and buffer.end + tokens <= buffer.keys.shape[2] and buffer.keys.dtype is dtype
@@ -85,7 +85,4 @@ def extend(cache: Any, index: int, new: Shape) -> tuple[Tensor, Tensor] | None:
 
 def _allocate(size: Shape, dtype: torch.dtype) -> Tensor:
     """A large cache bypasses malloc, which would keep the buffers that it outgrew. Unused pages then take no memory."""
-    if dtype is torch.float32:
-        return torch.empty(size, dtype=dtype)
-    pages = mmap.mmap(-1, math.prod(size) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
-    return torch.frombuffer(pages, dtype=dtype).view(size)
+    return torch.empty(size, dtype=dtype) if dtype is torch.float32 else pages.empty(size, dtype)

@@ -32,7 +32,7 @@ from octavo.runtime.modules import (
     with_fp8_cache,
 )
 from octavo.runtime.tables import Head, TableOnDisk
-from octavo.util import devices
+from octavo.util import devices, pages
 from octavo.util.files import format_size
 from octavo.util.progress import log
 
@@ -117,6 +117,7 @@ def require_memory(model: Model, purpose: str) -> None:
         )
 
 
+@pages.huge_pages()
 def assemble(model: Model, tables_on_disk: bool = False) -> PreTrainedModel:
     """The whole model in memory. With `tables_on_disk`, the checkpoint's files must stay as they are while it runs."""
     # A head that is not a plain linear layer stays as transformers builds it.

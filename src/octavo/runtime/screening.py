@@ -15,6 +15,7 @@ from torch import Tensor
 from octavo.kernels.cpu import float_ops, matmul, packing
 from octavo.methods import rtn
 from octavo.scheme import W8A16
+from octavo.util import pages
 
 # The copy is made from this many rows at a time. It is a multiple of every kernel's panel.
 _BUILD_ROWS = 512
@@ -48,7 +49,9 @@ class Screen:
             slack = math.sqrt(rows.shape[1]) * 2**-15 + rows.shape[1] * 2**-23
             errors[start : start + len(rows)] = (weight.dequantize() - rows).norm(dim=1) + slack * rows.norm(dim=1)
             part = packing.pack(weight)
-            whole = whole or packing.with_rows(part, count)
+            if not whole:
+                with pages.huge_pages():
+                    whole = packing.with_rows(part, count)
             packing.set_rows(whole, start, part)
         assert whole
         return cls(matmul.Linear(whole), errors)

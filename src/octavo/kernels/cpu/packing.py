@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from octavo import _native
 from octavo.kernels.dispatch import cpu_kernel
 from octavo.scheme import Scheme
+from octavo.util import pages
 from octavo.weight import QuantizedWeight, code_dtype
 
 
@@ -46,7 +47,8 @@ def pack(weight: QuantizedWeight, kernel: str | None = None, bias: Tensor | None
     codes = pad(codes, (0, parts * span - k // groups, 0, 0, 0, -n % panel)).contiguous()
     # Moving `depth` codes as one wider integer is several times faster than moving bytes.
     words = codes.view(_WORDS[depth]).reshape(-1, panel, groups, parts, span // depth)
-    codes = words.permute(0, 2, 3, 4, 1).contiguous().view(torch.int8)
+    words = words.permute(0, 2, 3, 4, 1)
+    codes = pages.empty_weight(words.shape, words.dtype).copy_(words).view(torch.int8)
     scales = pad(even_scales.float(), (0, 0, 0, -n % panel)).reshape(-1, panel, groups).transpose(1, 2)
     input_scale = 0.0 if weight.input_scale is None else float(weight.input_scale)
     bias = None if bias is None else bias.detach().float().contiguous()
@@ -62,7 +64,7 @@ def _channel_sums(codes: Tensor) -> Tensor:
 def with_rows(model: Packed, count: int) -> Packed:
     """An unfilled weight like `model`, with `count` output channels. Neither has a bias or sums of columns."""
     panels = math.ceil(count / model.scales.shape[2])
-    codes, scales = (part.new_empty(panels, *part.shape[1:]) for part in (model.codes, model.scales))
+    codes, scales = (pages.empty_weight((panels, *part.shape[1:]), part.dtype) for part in (model.codes, model.scales))
     return replace(model, codes=codes, scales=scales, shape=(count, model.shape[1]))
 
 
