@@ -11,6 +11,7 @@ The first round tries every peer's settings, and later rounds repeat the best fo
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -33,9 +34,12 @@ from octavo.deploy.hardware import cpu_name
 from octavo.kernels import dispatch
 from octavo.models.experts import Experts
 from octavo.runtime.modules import QuantizedLinear
+from octavo.util import pages
 
 PROMPT, NEW = 512, 48
 LLAMA_SETTINGS = "-fa 0", "-fa 1", "-fa 1 -ctk q8_0 -ctv q8_0"
+# Octavo puts its weights on huge pages. This gives them to a peer that reads its weights instead of mapping them.
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 # Activations get a scale for every 32 values by default, and one for each token with the largest size.
 OPENVINO_SETTINGS = {}, {"DYNAMIC_QUANTIZATION_GROUP_SIZE": str(2**64 - 1)}, {"ATTENTION_BACKEND": "SDPA"}
 
@@ -77,12 +81,13 @@ def run_octavo(model: Any) -> tuple[float, float]:
 def llama_contenders(program: Path, gguf: Path) -> dict[str, Contender]:
     # ik_llama.cpp can repack its weights as it loads them, and has another flag for decoding after a prompt.
     is_ik = "-rtr" in subprocess.run([program, "--help"], capture_output=True, text=True).stdout
-    settings = [*LLAMA_SETTINGS, *(f"{setting} -rtr 1" for setting in LLAMA_SETTINGS if is_ik)]
+    loading = ("-mmp 0", "-rtr 1 -mqkv 1 -muge 1") if is_ik else ("-lm none",)
+    settings = [f"{attention} {weights}" for attention in LLAMA_SETTINGS for weights in loading]
     tests = f"-p {PROMPT} -n 0", f"-p 0 -n 0 -gp {PROMPT},{NEW}" if is_ik else f"-p 0 -n {NEW} -d {PROMPT}"
 
     def rate(flags: str) -> float:
         command = program, "-m", gguf, "-t", dispatch.threads(), "-r", 1, "-o", "json", *flags.split()
-        done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=os.environ | HUGE_PAGES)
         # Some models crash with an 8-bit cache.
         return 0 if done.returncode else json.loads(done.stdout[done.stdout.index("[") :])[0]["avg_ts"]
 
@@ -103,8 +108,9 @@ def run_openvino(folder: Path, properties: dict[str, str]) -> tuple[float, float
 
 
 def bandwidth() -> float:
-    """Bytes per second, as the faster of two ways to read a buffer that is far larger than the caches."""
-    values, vector = torch.ones(1 << 16, 4096), torch.ones(4096)
+    """Bytes per second, as the faster of two ways to read a gigabyte of huge pages."""
+    with pages.huge_pages():
+        values, vector = pages.empty_weight((1 << 10, 1 << 18), torch.float32).fill_(1), torch.ones(1 << 18)
     reads = values.sum, partial(torch.mv, values, vector)
     return values.nbytes / min(statistics.median(timeit.repeat(read, number=1, repeat=7)) for read in reads)
 

@@ -49,6 +49,7 @@ NB_MODULE(_native, module) {
     using namespace octavo;
     module.def("usable_threads", usable_threads);
     module.def("limit_threads", limit_threads);
+    module.def("set_own_threads", set_own_threads);
     module.def("kernels", [] {
         std::vector<std::string> names;
         for (const auto& entry : kernels) names.push_back(entry.first);

@@ -33,8 +33,10 @@ thread_local bool released;
 
 // Unlike the caller's own affinity, OpenMP's count is still right when it has bound each thread to one core.
 int usable_threads(int wanted) { return wanted <= 1 ? 1 : std::min({wanted, limit.load(), omp_get_num_procs()}); }
+void set_own_threads(int count) { omp_set_num_threads(std::max(count, 1)); }
 #else
 int usable_threads(int) { return 1; }
+void set_own_threads(int) {}
 #endif
 
 void* buffer(Buffer kind, int64_t bytes) {

@@ -54,7 +54,7 @@ def folder(tmp_path_factory):
 @pytest.mark.full
 def test_the_originals_scores_are_lm_evals_own(cli, original, quantized, folder, tmp_path, out):
     coarse = damage.copy(quantized(scheme="fp8"), tmp_path / "coarse")
-    tiny.edit_tensors(coarse, lambda found: found[f"{damage.LAYER}.weight_scale"].mul_(4))
+    tiny.edit_tensors(coarse, lambda found: found[f"{damage.LAYER}.weight_scale"].mul_(16))
     flags = "--base", original(), "--report", out, "--samples", 2, "--limit", 60, "--json"
     ran = cli("eval", coarse, "--tasks", folder, *flags)
     ours = {(one["name"], one["metric"]): one for one in json.loads(ran.stdout)["results"][0]["tasks"]["scores"]}

@@ -11,7 +11,8 @@ import torch
 import octavo
 
 CALIBRATION = [tiny.token_ids(64, seed)[0].tolist() for seed in range(4)]
-SCORING = [tiny.token_ids(64, seed=4)[0].tolist()]
+# Several samples, because an early token that goes to another expert changes all the rest of its own.
+SCORING = [tiny.token_ids(64, seed)[0].tolist() for seed in range(4, 7)]
 MIN_SHARE = 0.9
 MAX_KL = 0.01
 
@@ -71,9 +72,10 @@ def quantize_and_judge(source, out):
 
 
 def damaged(source, out, rescaled):
-    """A copy with a wrong fold: its norms lack their part of the smoothing or, if they have little, its rows do."""
+    """A copy with a wrong fold: its norms have the smoothing backwards or, if they have little, its rows lack it."""
     original, written = tiny.tensors(source), tiny.tensors(out)
     gains = {name: original[name] for name in rescaled if name.endswith("weight") and original[name].ndim == 1}
+    gains = {name: 2 * gain - written[name] for name, gain in gains.items()}
     has_wide_gain = any(len(gain) >= tiny.COMMON["hidden_size"] for gain in gains.values())
     scales = {name: tensor.clone() for name, tensor in written.items() if name.endswith("weight_scale")}
     for tensor in scales.values():

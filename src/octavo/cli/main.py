@@ -60,6 +60,7 @@ def _print_version(requested: bool) -> None:
 
 @app.callback()
 def _before_any_command(
+    context: typer.Context,
     _: Annotated[bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")] = False,
 ) -> None:
     # transformers' warnings are about its own interface, so a user of this command cannot act on them.
@@ -67,6 +68,11 @@ def _before_any_command(
     # It also imports torchao if that is installed, which then warns about kernels that Octavo does not use.
     for name in "torchao", "torch.utils._pytree":
         logging.getLogger(name).setLevel(logging.ERROR)
+    # By default, an idle OpenMP thread spins for milliseconds, on a core that a preempted one needs. Decoding wakes
+    # its threads too often to let them sleep, and chooses their number instead. OpenMP reads this as torch loads.
+    is_set_or_loaded = "OMP_WAIT_POLICY" in os.environ or "torch" in sys.modules
+    if context.invoked_subcommand in ("quantize", "convert", "eval") and not is_set_or_loaded:
+        os.environ.setdefault("GOMP_SPINCOUNT", "300")
 
 
 def main() -> None:

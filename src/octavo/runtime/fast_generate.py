@@ -2,18 +2,22 @@
 
 transformers' own loop still runs. Within it, a long prompt goes through in chunks, the KV cache is compact, each step
 is one native call, and the head is screened. Each of these is left out wherever the caller could see a difference.
+The number of threads also follows the cores that are free.
 """
 
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, GenerationConfig, LogitsProcessorList
 from transformers.generation import GenerationMode
 
+from octavo import _native
 from octavo.models.model import Model
 from octavo.runtime import token_choice
+from octavo.runtime.contention import ThreadChooser
 from octavo.runtime.fused.decoder_stack import DecoderStack
 from octavo.runtime.fused.overrides import CACHE_ARGUMENTS, Override, cache_of, has_hooks
 from octavo.runtime.kv_cache import CompactCache
@@ -37,7 +41,7 @@ class _Request:
     model: Any
     caller_has_cache: bool
     cache: Any = None  # if `generate` made it, and the prompt is only text
-    wants_only_tokens: bool = False
+    may_chunk: bool = False
     stack: DecoderStack | None = None
     # The class of the decoder's output and its field for the cache, once the prompt has gone through.
     output_form: tuple[type, str] | None = None
@@ -79,7 +83,11 @@ class _Generate(Override):
         has_other_loop = len(args) > 2 or any(kwargs.get(name) for name in ("assistant_model", "custom_generate"))
         _REQUEST.set(None if has_other_loop else _Request(model, cache_of(kwargs) is not None))
         SELECTION.set(None)
-        return type(model).generate(model, *args, **kwargs)
+        threads = torch.get_num_threads()
+        try:
+            return type(model).generate(model, *args, **kwargs)
+        finally:
+            _native.set_own_threads(threads)
 
 
 class _Configure(Override):
@@ -98,19 +106,16 @@ class _Configure(Override):
         if config.get_generation_mode() not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
             return processors
 
-        inputs = kwargs["model_kwargs"]
+        inputs, shows_only_tokens = kwargs["model_kwargs"], not (config.return_dict_in_generate or has_hooks(model))
         if not request.caller_has_cache and type(cache_of(inputs)) is DynamicCache and _is_text(inputs):
             request.cache = cache_of(inputs)
-        if config.return_dict_in_generate or has_hooks(model):
-            return processors
-        if request.cache is not None:
-            request.cache.__class__, request.wants_only_tokens = CompactCache, inputs.get("logits_to_keep") == 1
-        if not self.may_screen:
-            return processors
-        head, prompt = model.get_output_embeddings(), kwargs["encoder_input_ids"]
-        selection, processors = token_choice.narrow(processors, bool(config.do_sample), head, prompt)
-        SELECTION.set(selection)
-        return processors
+        if shows_only_tokens and request.cache is not None:
+            request.cache.__class__, request.may_chunk = CompactCache, inputs.get("logits_to_keep") == 1
+        if shows_only_tokens and self.may_screen:
+            head, prompt = model.get_output_embeddings(), kwargs["encoder_input_ids"]
+            selection, processors = token_choice.narrow(processors, bool(config.do_sample), head, prompt)
+            SELECTION.set(selection)
+        return LogitsProcessorList([*processors, ThreadChooser(torch.get_num_threads())])
 
 
 class _DecoderForward(Override):
@@ -127,9 +132,7 @@ class _DecoderForward(Override):
             return type(decoder).forward(decoder, **kwargs)
 
         if not request.output_form:
-            output = (
-                _prefill(decoder, kwargs) if request.wants_only_tokens else type(decoder).forward(decoder, **kwargs)
-            )
+            output = _prefill(decoder, kwargs) if request.may_chunk else type(decoder).forward(decoder, **kwargs)
             request.output_form = type(output), next(name for name in CACHE_ARGUMENTS if name in output)
             request.stack = DecoderStack.build(decoder, request.cache, len(output.last_hidden_state))
             return output
