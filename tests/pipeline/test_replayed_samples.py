@@ -3,7 +3,7 @@
 import pytest
 import tiny
 import torch
-from interruption import fail_on_call
+from interruption import fail_on_save
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from walking import SAMPLES, opened
 
@@ -14,7 +14,6 @@ from octavo.models import structure
 from octavo.models.calls import hidden_states
 from octavo.models.walker import load_block
 from octavo.pipeline.replayed_samples import ReplayFeed
-from octavo.pipeline.workspace import Workspace
 
 
 # Gemma 4 has per-layer embeddings and shared keys, GLM-5 reuses an earlier block's choice of tokens, and BLOOM's blocks
@@ -65,7 +64,7 @@ def test_latent_attention_gets_one_scale_for_its_whole_cache(original, out):
 def test_an_interrupted_run_ends_as_an_unbroken_one(original, tmp_path, out):
     source, recipe = original("gemma4_text"), Recipe(samples=2, method="gptq")
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        fail_on_call(patch, Workspace, "save", 3, KeyboardInterrupt)
+        fail_on_save(patch, 3, KeyboardInterrupt)
         octavo.quantize(source, out, recipe, verify=False)
     for folder in out, tmp_path / "unbroken":
         octavo.quantize(source, folder, recipe, verify=False)

@@ -106,7 +106,7 @@ def test_the_prompts_share_nothing_with_the_scored_texts():
 
 def test_it_is_seeded_mixed_calibrated_on_and_recorded(original, tmp_path, monkeypatch):
     fed, real = [], SampleFeed.__init__
-    monkeypatch.setattr(SampleFeed, "__init__", lambda *args: fed.append(args[2].tokens) or real(*args))
+    monkeypatch.setattr(SampleFeed, "__init__", lambda *args, **more: fed.append(args[2].tokens) or real(*args, **more))
     first, again, other = (
         octavo.quantize(
             original(), tmp_path / name, Recipe(calib=["built-in:2", "self:3"], seq_len=48, seed=seed), verify=False

@@ -88,7 +88,7 @@ def test_verification_and_the_dry_run(original, tmp_path, monkeypatch):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("owner", "name", "call"), [(block_cache, "save_group", 6), (block_cache, "drop", 4)])
+@pytest.mark.parametrize(("owner", "name", "call"), [(block_cache, "save_group", 6), (block_cache, "drop_tensors", 4)])
 def test_an_interrupted_run_continues(original, tmp_path, out, monkeypatch, owner, name, call):
     monkeypatch.setattr(sharding, "SHARD_BYTES", 20_000)
     source, recipe = original("qwen3_moe"), Recipe(**GPTQ)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from interruption import fail_on_call, shards
+from interruption import fail_on_call, fail_on_save, shards
 
 import octavo
 from octavo import OctavoError, Recipe
@@ -66,7 +66,7 @@ def test_a_stopped_run_continues_to_the_same_bytes(cli, source, out, work, done,
     (out / "earlier").write_text("kept")
     command = "quantize", source, "-o", out, "--overwrite", *flags
     with pytest.MonkeyPatch.context() as patch:
-        fail_on_call(patch, Workspace, "save", save, error)
+        fail_on_save(patch, save, error)
         result = cli(*command)
     assert result.exit_code == status and "the same command continues" in result.stderr
     assert tiny.snapshot(out) == {"earlier": b"kept"}
@@ -117,7 +117,7 @@ def test_activations_past_their_room_are_only_on_disk(tmp_path):
 @pytest.mark.parametrize("changed", ["recipe", "source"])
 def test_work_for_another_job_is_not_reused(source, out, done, changed):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        fail_on_call(patch, Workspace, "save", 6, KeyboardInterrupt)
+        fail_on_save(patch, 6, KeyboardInterrupt)
         octavo.quantize(source, out, QUICK)
     done.clear()
     if changed == "source":

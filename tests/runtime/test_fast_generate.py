@@ -1,6 +1,8 @@
 """`generate` with chunks, a compact cache, one native call for each step and a screened head, against it without."""
 
+import gc
 import threading
+import weakref
 
 import pytest
 import tiny
@@ -165,6 +167,20 @@ def test_forward_gives_exact_logits_during_and_after_generate(quantized):
     with pytest.raises(KeyboardInterrupt):
         tokens(model, streamer=Streamer(), max_new_tokens=2)
     assert all(torch.equal(actual, expected) for actual in [*results, model(IDS).logits])
+
+
+def test_a_model_is_freed_without_the_garbage_collector_and_its_generate_outlives_it(quantized, spy):
+    model = octavo.load(quantized("llama"))
+    expected, generate = model.generate(IDS, max_new_tokens=3), model.generate
+    parts, steps = (weakref.ref(model), weakref.ref(model.model.layers[0])), spy(DecoderStack, "__call__")
+    gc.disable()
+    try:
+        del model
+        assert parts[0]() is None and torch.equal(generate(IDS, max_new_tokens=3), expected) and steps
+        del generate
+        assert parts[1]() is None
+    finally:
+        gc.enable()
 
 
 def test_embeddings_as_the_prompt_and_an_assistant(quantized):

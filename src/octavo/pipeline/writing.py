@@ -24,6 +24,9 @@ from octavo.util.files import sha256
 from octavo.util.progress import Clock, Step
 from octavo.weight import QuantizedWeight
 
+# `map`, or a pool's.
+_Map = Callable[..., Iterator[Item]]
+
 
 def unwritten(job: Job, work: Workspace) -> list[Shard]:
     return [shard for shard in job.shards if not (work.model / shard.file).exists()]
@@ -41,7 +44,7 @@ def write_shards(job: Job, work: Workspace, shards: list[Shard], step: Step, clo
         if part in following:
             read_ahead(job.model.store[key] for key in following[part].keys)
         with clock("round"):
-            return dict(zip(part.keys, map_items(lambda key: item(job, key, {}), part.keys), strict=True))
+            return block_items(job, part, {}, map_items)
 
     reader = ItemReader(read_block, lambda key: item(job, key, {}))
     files_of = defaultdict(list)
@@ -61,9 +64,7 @@ def write_shards(job: Job, work: Workspace, shards: list[Shard], step: Step, clo
 
     with clock("write"), ThreadPoolExecutor(1) as finisher, ThreadPoolExecutor(2) as rounders:
         # One tensor is read while another is rounded. A GPU has one queue, and would gain nothing.
-        map_items: Callable[..., Iterator[Item]] = (
-            rounders.map if job.model.device == CPU and dispatch.threads() > 1 else map
-        )
+        map_items: _Map = rounders.map if job.model.device == CPU and dispatch.threads() > 1 else map
         for number, shard in enumerate(shards):
             # The previous shard's draft may still be there.
             draft = work.draft(f"-{number % 2}{PurePath(shard.file).suffix}")
@@ -76,9 +77,9 @@ def write_shards(job: Job, work: Workspace, shards: list[Shard], step: Step, clo
     return hashes
 
 
-def block_items(job: Job, part: Part, saved: Store) -> Items:
+def block_items(job: Job, part: Part, saved: Store, map_items: _Map = map) -> Items:
     """`saved` is what the block loop left of the block, and is empty if that did not run."""
-    items = {key: item(job, key, saved) for key in part.keys}
+    items = dict(zip(part.keys, map_items(lambda key: item(job, key, saved), part.keys), strict=True))
     if block_cache.CACHE_SCALES in saved and not part.is_expert:
         attention = attention_layers(job.model)[attention_of(job.model, part.block)]
         scales = [scale.clone() for scale in saved[block_cache.CACHE_SCALES].read().split(1)]

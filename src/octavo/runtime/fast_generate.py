@@ -6,6 +6,7 @@ The number of threads also follows the cores that are free.
 """
 
 from contextvars import ContextVar, copy_context
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,11 +63,15 @@ def _is_cpu_decoder(model: Model) -> bool:
 def install(model: Model, loaded: Any) -> None:
     if not _is_cpu_decoder(model) or not hasattr(loaded, "_get_logits_processor"):
         return
-    loaded.generate = _Generate(loaded)
-    loaded._get_logits_processor = _Configure(loaded, screens(model))
+    _override_generate(loaded, screens(model))
     if screens(model):
         decoder = loaded.get_submodule(model.blocks[-1].rsplit(".", 2)[0])
         decoder.forward = _DecoderForward(decoder)
+
+
+def _override_generate(loaded: Any, may_screen: bool) -> Any:
+    loaded.generate, loaded._get_logits_processor = _Generate(loaded, may_screen), _Configure(loaded, may_screen)
+    return loaded
 
 
 def is_installed(loaded: nn.Module) -> bool:
@@ -74,9 +79,15 @@ def is_installed(loaded: nn.Module) -> bool:
 
 
 class _Generate(Override):
+    def __init__(self, module: nn.Module, may_screen: bool) -> None:
+        super().__init__(module)
+        # In `load(...).generate(...)`, the model is gone before the call. This shallow copy shares all its parts.
+        self.spare, self.may_screen = copy(module), may_screen
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model = self.module() or _override_generate(copy(self.spare), self.may_screen)
         # The settings of a request end with this context, and other threads do not see them.
-        return copy_context().run(self._generate, self.module(), args, kwargs)
+        return copy_context().run(self._generate, model, args, kwargs)
 
     @staticmethod
     def _generate(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -121,9 +132,13 @@ class _Configure(Override):
 class _DecoderForward(Override):
     """The forward of the model without its head."""
 
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.spare = copy(module)
+
     @untraced
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        decoder, request = self.module(), _REQUEST.get()
+        decoder, request = self.module() or self.spare, _REQUEST.get()
         if args or not request or request.cache is None or cache_of(kwargs) is not request.cache:
             return type(decoder).forward(decoder, *args, **kwargs)
         ids, positions, padding = (kwargs.get(name) for name in ("input_ids", "position_ids", "attention_mask"))

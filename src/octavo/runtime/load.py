@@ -21,6 +21,7 @@ from octavo.models.materialize import embed, embed_in_float32, materialize
 from octavo.models.model import Model, Substitute, linear_shape
 from octavo.recipe import Kind
 from octavo.runtime import fast_generate
+from octavo.runtime.float_tables import Head, TableOnDisk
 from octavo.runtime.fused.install import fuse
 from octavo.runtime.modules import (
     GpuLinear,
@@ -31,7 +32,6 @@ from octavo.runtime.modules import (
     linear_for,
     with_fp8_cache,
 )
-from octavo.runtime.tables import Head, TableOnDisk
 from octavo.util import devices, pages
 from octavo.util.files import format_size
 from octavo.util.progress import log
@@ -142,8 +142,8 @@ def assemble(model: Model, tables_on_disk: bool = False) -> PreTrainedModel:
     settings = model.source.folder / "generation_config.json"
     if model.head and settings.is_file():
         loaded.generation_config = generation_config(settings)
-    fast_generate.install(model, loaded)
     loaded.save_pretrained = _refuse_to_save  # type: ignore[method-assign]
+    fast_generate.install(model, loaded)
     return loaded
 
 

@@ -7,9 +7,9 @@ import transformers
 from torch import Tensor, nn
 from transformers import LogitsProcessorList
 
+from octavo.runtime.float_tables import Head, TableOnDisk
 from octavo.runtime.fused.overrides import has_hooks
 from octavo.runtime.screening import Selection
-from octavo.runtime.tables import Head, TableOnDisk
 
 # With a larger top-k, scoring the candidates would take as long as screening saves.
 MAX_KEEP = 256

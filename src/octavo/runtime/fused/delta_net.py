@@ -36,7 +36,9 @@ class FusedDeltaNet(Fused):
         x, mask, cache = kwargs["hidden_states"], kwargs.get("attention_mask"), cache_of(kwargs)
         layer: Any = None if cache is None else cache.layers[module.layer_idx]
         # A cache that records its past, for speculative decoding, needs the state after every token.
-        if layer is not None and (type(layer) is not LinearAttentionLayer or layer.record_past):
+        if cache is not None and (
+            type(cache.layers[module.layer_idx]) is not LinearAttentionLayer or layer.record_past
+        ):
             return None
         norm = float_ops.RmsNorm(module.norm.weight, 0.0, module.norm.variance_epsilon)
         weights = float_ops.DeltaNet(module.conv1d.weight[:, 0], module.A_log, module.dt_bias, norm)
@@ -45,7 +47,7 @@ class FusedDeltaNet(Fused):
 
         x = x if mask is None else x * mask[:, :, None].to(x.dtype)
         projected, rates = project(self.in_proj, self.inputs, x), project(self.rate_proj, self.rate_inputs, x)
-        continues = layer is not None and layer.has_previous_state[0]
+        continues = cache is not None and layer.has_previous_state[0]
         history = layer.conv_states[0] if continues else None
         shape = len(x), module.num_v_heads, module.head_k_dim, module.head_v_dim
         states = layer.recurrent_states[0] if continues else x.new_zeros(shape)
