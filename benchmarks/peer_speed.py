@@ -12,6 +12,7 @@ import statistics
 import tempfile
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import common
@@ -20,16 +21,22 @@ import common
 @dataclass(frozen=True)
 class Job:
     model: str
-    flags: str
-    peer_recipe: str
+    flags: list[str]
+    peer_recipes: list[str]
     calibrated: bool = True
     rounds: int = 1
 
 
 JOBS = {
-    "fp8": Job(common.GRANITE, "--scheme fp8 --preset fast", "fp8", calibrated=False, rounds=3),
-    "gptq": Job(common.SMOLLM, "--method gptq", "w8a8+smooth+gptq+fastest"),
-    "autoround": Job(common.SMOLLM, "--method autoround --scheme w8a16", "autoround"),
+    "fp8": Job(
+        common.GRANITE,
+        ["--scheme fp8", "--scheme fp8 --preset fast"],
+        ["fp8", "model-free"],
+        calibrated=False,
+        rounds=3,
+    ),
+    "gptq": Job(common.SMOLLM, ["--method gptq"], ["w8a8+smooth+gptq+fastest"]),
+    "autoround": Job(common.SMOLLM, ["--method autoround --scheme w8a16"], ["autoround"]),
 }
 
 
@@ -40,14 +47,16 @@ def compare(name: str, args: argparse.Namespace, scratch: Path) -> None:
     if name == "autoround":
         shared += ["--steps", args.steps]
 
-    def run_peer(dtype: str, out: Path) -> common.Run:
-        return common.peer(args.peer, job.model, out, job.peer_recipe, "--dtype", dtype, *shared)
+    def run_peer(recipe: str, dtype: str, out: Path) -> common.Run:
+        return common.peer(args.peer, job.model, out, recipe, "--dtype", dtype, *shared)
 
-    def run_octavo(out: Path) -> common.Run:
-        flags = "--no-verify", "--seq-len", common.LENGTH, *job.flags.split(), *shared
+    def run_octavo(own_flags: str, out: Path) -> common.Run:
+        flags = "--no-verify", "--seq-len", common.LENGTH, *own_flags.split(), *shared
         return common.quantize(job.model, out, *flags)[0]
 
-    tools = {f"Peer, {dtype}": partial(run_peer, dtype) for dtype in dtypes} | {"Octavo": run_octavo}
+    peers = product(job.peer_recipes, dtypes)
+    tools = {f"Peer, {recipe}, {dtype}": partial(run_peer, recipe, dtype) for recipe, dtype in peers}
+    tools |= {f"Octavo {flags}": partial(run_octavo, flags) for flags in job.flags}
     runs: dict[str, list[common.Run]] = {label: [] for label in tools}
     for _ in range(args.rounds or job.rounds):
         for label, tool in tools.items():
@@ -55,7 +64,7 @@ def compare(name: str, args: argparse.Namespace, scratch: Path) -> None:
             runs[label].append(tool(scratch / label))
 
     seconds = {label: statistics.median(run.seconds for run in runs[label]) for label in tools}
-    fastest_peer = min(median for label, median in seconds.items() if label != "Octavo")
+    fastest_peer = min(median for label, median in seconds.items() if label.startswith("Peer"))
     for label in tools:
         scores = []
         if args.texts and job.calibrated:
