@@ -3,10 +3,14 @@
 import argparse
 import json
 import os
+import shutil
 from pathlib import Path
 
 import common
+import numpy
 import torch
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
@@ -51,6 +55,23 @@ def llm_compressor(args: argparse.Namespace, parts: list[str]) -> None:
     AutoTokenizer.from_pretrained(args.model).save_pretrained(args.out)
 
 
+def unstack(args: argparse.Namespace) -> None:
+    """Copy a Hub model with a matrix for each expert, because the model-free path refuses Granite's stacks."""
+    source, index = Path(snapshot_download(args.model, allow_patterns=["config.json", "*.safetensors"])), {}
+    args.out.mkdir()
+    shutil.copy(source / "config.json", args.out)
+    tensors = {}
+    for path in source.glob("*.safetensors"):
+        for name, value in load_file(path).items():
+            parts = {f"{number}.weight": part for number, part in enumerate(value)} if value.ndim == 3 else {}
+            tensors |= {name.removesuffix("weight") + end: part for end, part in parts.items()} or {name: value}
+    # It works on one file in each thread, and small files also keep its memory low.
+    for number, names in enumerate(numpy.array_split(list(tensors), 8)):
+        save_file({str(name): tensors[name].clone() for name in names}, args.out / f"model-{number}.safetensors")
+        index |= dict.fromkeys(names, f"model-{number}.safetensors")
+    (args.out / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
+
+
 def model_free(args: argparse.Namespace) -> None:
     """llm-compressor's path for plain rounding, which builds no model."""
     from llmcompressor import model_free_ptq
@@ -82,16 +103,16 @@ def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("model")
     parser.add_argument("out", type=Path)
-    parser.add_argument("recipe", help="autoround, model-free, or w8a8 or fp8 with +rotate, +smooth, +gptq, +fastest")
+    parser.add_argument(
+        "recipe", help="autoround, model-free, unstack, or w8a8 or fp8 with +rotate, +smooth, +gptq, +fastest"
+    )
     parser.add_argument("--calib", type=Path)
     parser.add_argument("--seq-len", type=int, default=common.LENGTH)
     parser.add_argument("--steps", type=int)
     parser.add_argument("--dtype", default="float32")
     args = parser.parse_args()
-    if args.recipe == "autoround":
-        auto_round(args)
-    elif args.recipe == "model-free":
-        model_free(args)
+    if special := {"autoround": auto_round, "model-free": model_free, "unstack": unstack}.get(args.recipe):
+        special(args)
     else:
         llm_compressor(args, args.recipe.split("+"))
 

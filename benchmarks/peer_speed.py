@@ -46,9 +46,12 @@ def compare(name: str, args: argparse.Namespace, scratch: Path) -> None:
         shared, dtypes = ["--calib", common.calibration(args.calib, scratch)], args.dtypes
     if name == "autoround":
         shared += ["--steps", args.steps]
+    if "model-free" in job.peer_recipes:
+        common.peer(args.peer, job.model, scratch / "unstacked", "unstack")
 
     def run_peer(recipe: str, dtype: str, out: Path) -> common.Run:
-        return common.peer(args.peer, job.model, out, recipe, "--dtype", dtype, *shared)
+        model = scratch / "unstacked" if recipe == "model-free" else job.model
+        return common.peer(args.peer, model, out, recipe, "--dtype", dtype, *shared)
 
     def run_octavo(own_flags: str, out: Path) -> common.Run:
         flags = "--no-verify", "--seq-len", common.LENGTH, *own_flags.split(), *shared

@@ -153,7 +153,8 @@ def test_across_two_network_namespaces(source, alone, out, tmp_path):
     assert cut_off.returncode and cut_off.stderr.count("Another rank has died or cannot be reached") == 2
     again = run("")
     assert again.returncode == 0 and "of 3 blocks are done" in again.stderr, again.stderr
-    assert json.loads(again.stdout)["files"] == alone(source, *flags)["files"]
+    ours, expected = tiny.tensors(out), tiny.tensors(Path(alone(source, *flags)["out"]))
+    assert ours.keys() == expected.keys() and all(torch.equal(ours[name], expected[name]) for name in ours)
 
 
 @given(costs=st.lists(st.integers(0, 100), max_size=30), size=st.integers(1, 9))
