@@ -188,8 +188,8 @@ def source_of(model: str, scratch: Path) -> tuple[str, Path]:
     config, layers = common.shape(model)
     label = config.parent.name if config.stem == "config" else config.stem
     if layers != common.depth(config):
-        label += f", {layers} layers"
-    out = scratch / f"{label}, original"
+        label += f" in {layers} layers"  # llama-bench would split a path at a comma.
+    out = scratch / f"{label} original"
     return label, out if out.exists() else common.random_model(config, out, layers)
 
 

@@ -9,6 +9,8 @@ namespace {
 
 // The tile of accumulators. It leaves a register for a vector of each column, and one for a vector of a row.
 constexpr int kTileColumns = kRegisters / 8, kTileRows = kRegisters == 32 ? 6 : 5;
+// Two rows, as in decoding, need this many columns to hide the latency of a multiplication.
+constexpr int kWideColumns = 4;
 
 // `ahead` is the address that will be read next. Each step of a tile prefetches `stride` bytes more of it.
 struct Lookahead {
@@ -18,8 +20,9 @@ struct Lookahead {
 
 // Together, the passes over a matrix prefetch as many bytes from `ahead` as the matrix has.
 template <Dtype kDtype>
-Lookahead shared_among(int64_t passes, uintptr_t ahead) {
-    return {ahead, int64_t(kTileColumns * kLanes * size_of(kDtype) + passes - 1) / passes};
+Lookahead shared_among(int64_t rows, uintptr_t ahead) {
+    const int64_t passes = (rows + kTileRows - 1) / kTileRows, columns = rows <= 2 ? kWideColumns : kTileColumns;
+    return {ahead, int64_t(columns * kLanes * size_of(kDtype) + passes - 1) / passes};
 }
 
 template <Dtype kDtype, int kColumns, int kRows = kTileRows>
@@ -60,10 +63,12 @@ void dot_tile(const FloatJob& job, int64_t row, int rows, int64_t column, Lookah
 template <Dtype kDtype>
 void dot_columns(const FloatJob& job, int64_t first, int64_t end, uintptr_t ahead) {
     const int64_t passes = (job.rows + kTileRows - 1) / kTileRows;
-    Lookahead next = shared_among<kDtype>(passes, ahead);
+    Lookahead next = shared_among<kDtype>(job.rows, ahead);
     for (int64_t pass = 0, row = 0; pass < passes; ++pass) {
         const int rows = int((job.rows - row) / (passes - pass));
         int64_t column = first;
+        for (; job.rows <= 2 && column + kWideColumns <= end; column += kWideColumns)
+            dot_tile<kDtype, kWideColumns, 2>(job, row, rows, column, next);
         for (; column + kTileColumns <= end; column += kTileColumns)
             dot_tile<kDtype, kTileColumns>(job, row, rows, column, next);
         for (; column < end; ++column) dot_tile<kDtype, 1>(job, row, rows, column, next);
@@ -73,7 +78,7 @@ void dot_columns(const FloatJob& job, int64_t first, int64_t end, uintptr_t ahea
 
 void dots(const FloatJob& job, int64_t first, int64_t end) {
     // With a single pass, only the next tile needs to be prefetched.
-    const int64_t later = job.rows <= kTileRows ? first + kTileColumns : end;
+    const int64_t later = job.rows <= kTileRows ? first + kWideColumns : end;
     const uintptr_t ahead = address_of(job.matrix) + later * job.stride * size_of(job.dtype);
     if (job.dtype == Dtype::kFloat32) return dot_columns<Dtype::kFloat32>(job, first, end, ahead);
     if (job.dtype == Dtype::kBfloat16) return dot_columns<Dtype::kBfloat16>(job, first, end, ahead);
@@ -117,10 +122,12 @@ void mix_tile(const Mix& job, int64_t row, int rows, int64_t column, Lookahead& 
 
 template <Dtype kDtype>
 void mix(const Mix& m, uintptr_t ahead) {
-    Lookahead next = shared_among<kDtype>((m.rows + kTileRows - 1) / kTileRows, ahead);
+    Lookahead next = shared_among<kDtype>(m.rows, ahead);
     for (int64_t row = 0; row < m.rows; row += kTileRows) {
         const int rows = int(least(kTileRows, m.rows - row));
         int64_t column = 0;
+        for (; m.rows <= 2 && column + kWideColumns * kLanes <= m.width; column += kWideColumns * kLanes)
+            mix_tile<kDtype, kWideColumns, 2>(m, row, rows, column, next);
         for (; column + kTileColumns * kLanes <= m.width; column += kTileColumns * kLanes)
             mix_tile<kDtype, kTileColumns>(m, row, rows, column, next);
         for (; column + kLanes <= m.width; column += kLanes) mix_tile<kDtype, 1>(m, row, rows, column, next);

@@ -13,6 +13,7 @@ from torch.utils.dlpack import to_dlpack
 from octavo import OctavoError
 from octavo.kernels import dispatch, reference
 from octavo.kernels.cpu import matmul, onednn, packing
+from octavo.methods import rtn
 from octavo.scheme import FP8_BLOCK, MXFP8, W8A8_ASYMMETRIC, Scheme
 
 every_kernel = pytest.mark.parametrize("kernel", dispatch.available())
@@ -98,6 +99,15 @@ def test_w8a16_does_not_overflow_at_the_extremes(kernel):
 @pytest.mark.parametrize("rows", [*range(1, 18), 255, 256, 257, 600])
 def test_any_number_of_rows(kernel, scheme, rows):
     assert_matches_reference(*random_case(rows, 577, 70, scheme), kernel)
+
+
+@every_kernel
+@pytest.mark.parametrize("scheme", [W8A8, W8A8_ASYMMETRIC, W8A16, FP8, Scheme.named("w8a16", 32), MXFP8], ids=str)
+@pytest.mark.parametrize(("k", "n"), [(32, 256), (2112, 601), (65_600, 260)])
+def test_one_row_in_several_streams_equals_that_row_in_a_batch(kernel, scheme, k, n):
+    torch.manual_seed(0)
+    x, packed = torch.randn(2, k), packing.pack(rtn.quantize(torch.randn(n, k), scheme, torch.float32), kernel)
+    assert torch.equal(matmul.linear(x[:1], packed), matmul.linear(x, packed)[:1])
 
 
 @every_kernel

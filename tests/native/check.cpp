@@ -173,6 +173,7 @@ int main() {
     for (const auto& [name, kernel] : kernels) {
         for (const Scheme scheme : {kW8A8, kAsymmetric, kW8A16, kFp8}) {
             for (int64_t rows = 1; rows <= 13; ++rows) check_product(kernel, scheme, rows, 1 + chance() % 4500, 1 + chance() % 70, 1, false);
+            check_product(kernel, scheme, 1, 2100, 600, 1, false);
             check_product(kernel, scheme, 300, 67, 20, 1, false);
             check_product(kernel, scheme, 7, scheme == kW8A8 || scheme == kAsymmetric ? 140001 : 4096, 2, 1, true);
         }

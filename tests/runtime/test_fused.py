@@ -15,6 +15,7 @@ from octavo.checkpoint.source import locate
 from octavo.families.family import Family
 from octavo.families.known import FAMILIES
 from octavo.models import walker
+from octavo.runtime.fused import decoder_block
 from octavo.runtime.fused.overrides import Override
 from octavo.runtime.load import open_checkpoint
 
@@ -131,8 +132,10 @@ def test_hooks_adapters_and_eager_attention_are_honoured(pair):
 
 
 @pytest.mark.parametrize("model_type", tiny.DECODERS)
-def test_a_prompt_too_long_for_the_whole_block(pair, model_type):
-    assert_same(*(model(IDS.repeat(1, 3)).logits for model in pair(model_type)))
+@pytest.mark.parametrize("max_rows", [64, 1024])
+def test_a_long_prompt_in_whole_blocks_and_in_parts(pair, model_type, max_rows, monkeypatch):
+    monkeypatch.setattr(decoder_block, "_MAX_ROWS", max_rows)
+    assert_same(*(model(IDS.repeat(1, 4)).logits for model in pair(model_type)))
 
 
 def test_a_float_mask_and_a_cast_model(pair):

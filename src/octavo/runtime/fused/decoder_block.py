@@ -6,14 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from octavo.families.layer_names import ATTENTION
-from octavo.kernels.cpu import blocks, matmul
+from octavo.kernels.cpu import blocks, matmul, onednn
 from octavo.runtime.fused.attention import FusedAttention
 from octavo.runtime.fused.feed_forward import FusedMlp, FusedMoe
 from octavo.runtime.fused.overrides import Fused, cache_of, fused_linear, in_float32
 
 _CHILDREN = [{"input_layernorm", ATTENTION, "post_attention_layernorm", mlp} for mlp in ("mlp", "block_sparse_moe")]
-# With more rows, calls from Python cost next to nothing, and the whole block's buffers would be large.
-MAX_ROWS = 64
+# The block's buffers are kept between calls, which saves their page faults. With more rows they would be large.
+_MAX_ROWS = 1024
 
 
 class FusedDecoderBlock(Fused):
@@ -45,8 +45,11 @@ class FusedDecoderBlock(Fused):
         scale = self.attention.module().scaling
         return blocks.decoder_block(*self.layers, feed_forward, norms, head_norms, self.multiplier, scale)
 
+    def takes_rows(self, count: int) -> bool:
+        return count < onednn.MIN_ROWS if self.layers[0].may_use_onednn else count <= _MAX_ROWS
+
     def run_fused(self, module: Any, /, *args: Any, **kwargs: Any) -> Tensor | None:
-        if len(args) != 1 or (x := args[0]).numel() > MAX_ROWS * x.shape[-1]:
+        if len(args) != 1 or not self.takes_rows((x := args[0]).numel() // x.shape[-1]):
             return None
         if not (mask := self.attention.mask(x, kwargs)) or not (native := self.native()):
             return None

@@ -8,7 +8,7 @@ from torch import Tensor
 from octavo.kernels.cpu import blocks, float_ops
 from octavo.runtime import kv_cache
 from octavo.runtime.fused.attention import FusedAttention, kernel_takes
-from octavo.runtime.fused.decoder_block import MAX_ROWS, FusedDecoderBlock
+from octavo.runtime.fused.decoder_block import FusedDecoderBlock
 from octavo.runtime.fused.overrides import has_hooks, in_float32
 
 
@@ -31,7 +31,7 @@ class DecoderStack:
             if not (native := block.native()) or not kv_cache.can_extend(cache, block.attention.index):
                 return None
             fused.append((native, block.attention))
-        is_supported = batch <= MAX_ROWS and kernel_takes(vars(decoder.config), None)
+        is_supported = block.takes_rows(batch) and kernel_takes(vars(decoder.config), None)
         return cls(decoder, cache, fused) if is_supported and in_float32(decoder.norm.weight) else None
 
     def __call__(self, ids: Tensor, positions: Tensor, padding: Tensor | None) -> Tensor:
