@@ -1,7 +1,7 @@
 // Quantizes a row of activations into the 32-bit words that the tiles broadcast. The compiler vectorises these loops.
 #pragma once
 
-#include "vectors.h"
+#include "runs.h"
 
 namespace octavo {
 namespace {
@@ -24,20 +24,24 @@ inline float power_of_two_above(float scale) {
     return scale - scale == 0 ? bits_as<float>((bits_as<int32_t>(scale) + 0x7fffff) & ~0x7fffff) : scale;
 }
 
-// Rounds to nearest, ties to even, for |x| < 2^22. Unlike a cast, it is defined for NaN.
-inline int32_t nearest(float x) { return int32_t(bits_as<uint32_t>(x + 0x1.8p23f) - 0x4b400000u); }
+// Adding this to a float below 2^22 rounds it to the nearest integer, ties to even, and leaves that in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+
+// The nearest integer from `low` to `high`. Unlike a cast, it is defined for NaN.
+inline int32_t nearest(float x, int32_t low, int32_t high) {
+    const int32_t zero = bits_as<int32_t>(kRounder), bits = bits_as<int32_t>(x + kRounder);
+    const int32_t above = bits < zero + low ? zero + low : bits;
+    return (above > zero + high ? zero + high : above) - zero;
+}
 
 // NaN passes through.
-inline float clip(float x, float limit) { return x > limit ? limit : x < -limit ? -limit : x; }
+inline float clip(float x, float limit) { return __builtin_copysignf(__builtin_fabsf(x) > limit ? limit : __builtin_fabsf(x), x); }
 
 // Per-token int8, as compressed-tensors defines it: the largest magnitude goes to 127.5.
 struct Int8 {
     static constexpr float kLimit = 127.5f;
     static constexpr bool kPerToken = true, kExact = true;
-    static int32_t round(float x) {
-        const int32_t code = nearest(x);
-        return code > 127 ? 127 : code;
-    }
+    static int32_t round(float x) { return nearest(x, -128, 127); }
 };
 
 // A value is (code - zero) * scale.
@@ -58,21 +62,22 @@ inline Grid asymmetric_grid(const float* x, int64_t count) {
         low = bits > low ? bits : low;
     }
     const float scale = above_zero((bits_as<float>(high) - bits_as<float>(low)) / 255.f);
-    return {scale, Int8::round(clip(-128.f - bits_as<float>(low) / scale, Int8::kLimit))};
+    return {scale, Int8::round(-128.f - bits_as<float>(low) / scale)};
 }
 
 // W8A16 holds activations in 16 bits, with a scale for each segment, so an outlier affects only its own segment.
 struct Int16 {
     static constexpr float kLimit = 32767.f;
     static constexpr bool kPerToken = false, kExact = false;
-    static int32_t round(float x) { return nearest(x); }
+    static int32_t round(float x) { return nearest(x, -32767, 32767); }
 };
 
 // E4M3 per token or per group, kept as a float. Adding 1.5 * 2^20 times the leading bit leaves three bits of mantissa.
 struct Float8 {
     static constexpr float kLimit = 448.f;
     static constexpr bool kPerToken = true, kExact = false;
-    static float round(float x) {
+    static float round(float x) { return round_in_range(clip(x, kLimit)); }
+    static float round_in_range(float x) {
         const int32_t exponent = bits_as<int32_t>(x) & 0x7f800000, subnormal = (127 - 6) << 23;
         const float shift = bits_as<float>(exponent > subnormal ? exponent : subnormal) * 0x1.8p20f;
         return (x + shift) - shift;
@@ -100,7 +105,8 @@ void prepare(const Job& job, int64_t row, const float* x) {
     for (int64_t segment = 0; segment < job.groups * job.parts; ++segment) {
         const int64_t start = least(segment % job.parts * span, group), count = least(span, group - start);
         const float* __restrict from = x + segment / job.parts * group + start;
-        Value* __restrict to = reinterpret_cast<Value*>(job.words + (segment * job.rows + row) * job.steps);
+        uint32_t* words = job.words + (segment * job.rows + row) * job.steps;
+        Value* to = reinterpret_cast<Value*>(words);
         if (!Rounding::kPerToken) scale = scale_of(from, count, Rounding::kLimit);
         if (job.input_group && count && (from - x) % job.input_group == 0) {
             scale = scale_of(from, least(job.input_group, job.k - (from - x)), Rounding::kLimit);
@@ -109,11 +115,13 @@ void prepare(const Job& job, int64_t row, const float* x) {
         uint32_t sum = 0;  // unsigned, because the codes of a row with NaN are arbitrary and may wrap
         for (int64_t i = 0; i < count; ++i) {
             const float value = Rounding::kExact ? from[i] / scale + zero : from[i] / scale;
-            const auto code = Rounding::round(clip(value, Rounding::kLimit));
+            const auto code = Rounding::round(value);
             to[i] = Value(code);
             if constexpr (Rounding::kExact) sum += code;
         }
         for (int64_t i = count; i < span; ++i) to[i] = Value(0);
+        // Runs cancel the weights' offset themselves.
+        if constexpr (P::kRun > 0) sum -= make_runs(words, job.steps, *runs_of<P>(job, segment, row));
         job.row_scales[segment * job.rows + row] = scale;
         row_sum += int32_t(sum);
     }

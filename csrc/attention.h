@@ -64,9 +64,9 @@ struct Running {
         }
         float top = tops[r];
         for (int lane = 0; lane < kLanes; ++lane) top = highest[lane] > top ? highest[lane] : top;
-        const float base = top == -INFINITY ? 0 : top, shrink = exponential(tops[r] - base);
+        const float base = top == -INFINITY ? 0 : top, shrink = bounded_exponential(tops[r] - base);
 #pragma omp simd
-        for (int64_t i = 0; i < padded; ++i) row[i] = exponential(row[i] - base);
+        for (int64_t i = 0; i < padded; ++i) row[i] = bounded_exponential(row[i] - base);
         for (int64_t i = 0; i < padded; i += kLanes) sum += load<Floats>(row + i);
         sum_lanes<1>(&sum);
         tops[r] = top, totals[r] = totals[r] * shrink + sum[0];

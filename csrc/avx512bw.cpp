@@ -2,4 +2,4 @@
 #include "whole.h"
 #include "x86.h"
 
-const octavo::Kernel octavo::avx512bw = kernel_of<Widened<Int8>, Widened<Int16>, Fp8>();
+const octavo::Kernel octavo::avx512bw = kernel_of<BytesInRuns, Widened<Int16>, Fp8, Widened<Int8>>();

@@ -5,9 +5,14 @@ namespace octavo {
 namespace {
 
 const Product& find_product(const Kernel& kernel, const std::string& scheme) {
-    require(scheme == "w8a8" || scheme == "w8a16" || scheme == "fp8", "unknown scheme");
-    return scheme == "w8a8" ? kernel.w8a8 : scheme == "w8a16" ? kernel.w8a16 : kernel.fp8;
+    if (scheme == "w8a8") return kernel.w8a8;
+    if (scheme == "w8a8 asymmetric") return kernel.w8a8_asymmetric;
+    if (scheme == "w8a16") return kernel.w8a16;
+    require(scheme == "fp8", "unknown scheme");
+    return kernel.fp8;
 }
+
+bool is_w8a8(const std::string& scheme) { return scheme == "w8a8" || scheme == "w8a8 asymmetric"; }
 
 Weight checked(const Parts& parts) {
     const auto& [kernel, scheme, codes, scales, bias, input_scale, n, k, input_group, power_of_two, column_sums] = parts;
@@ -15,13 +20,14 @@ Weight checked(const Parts& parts) {
     const size_t panel = product.panel, depth = product.depth;
     const size_t panels = codes.shape(0), groups = codes.shape(1), span = codes.shape(3) * depth;
     require(codes.shape(4) == panel * depth && span <= size_t(product.span), "the weight is packed for another kernel");
+    require(!product.run || codes.shape(3) % product.run == 0, "the weight is packed for another kernel");
     require(n > 0 && panels == (n + panel - 1) / panel && (!bias || bias->shape(0) == n), "wrong number of outputs");
     require(k > 0 && groups > 0 && k % groups == 0 && k / groups <= codes.shape(2) * span, "wrong number of inputs");
     require(scales.shape(0) == panels && scales.shape(1) == groups && scales.shape(2) == panel, "wrong scales");
-    require(groups == 1 || scheme != "w8a8", "W8A8 takes one scale for each channel");
+    require(groups == 1 || !is_w8a8(scheme), "W8A8 takes one scale for each channel");
     require(!input_group || (scheme == "fp8" && input_group % (k / groups) == 0), "wrong groups of inputs");
     if (column_sums) {
-        require(scheme == "w8a8" && input_scale == 0, "only dynamic W8A8 takes asymmetric inputs");
+        require(scheme == "w8a8 asymmetric" && input_scale == 0, "only dynamic W8A8 takes asymmetric inputs");
         // 2^24 codes of -128 just fit in 32 bits.
         require(column_sums->shape(0) == panels * panel && k <= 1 << 24, "wrong sums of columns");
     }
@@ -60,7 +66,7 @@ Linear::Linear(std::vector<Parts> parts) : arrays(std::move(parts)) {
 void Linear::run(Rows<> x, Rows<> out, int threads) const {
     const Input input = input_of(x, k(), out, n);
     const Output output = output_of(out.dtype());
-    for (const Parts& one : arrays) require(output != Output::kSums || std::get<1>(one) == "w8a8", "only W8A8 has integer sums");
+    for (const Parts& one : arrays) require(output != Output::kSums || is_w8a8(std::get<1>(one)), "only W8A8 has integer sums");
     nb::gil_scoped_release unlocked;
     run_linear(*kernel, layer, input, out.data(), output, threads);
 }
@@ -100,7 +106,7 @@ void Mlps::route(Rows<> x, Array<const int64_t, 2> choices, Array<const float, 2
 void define_layers(nb::module_& module) {
     module.def("layout", [](const std::string& kernel, const std::string& scheme) {
         const Product& product = find_product(find_kernel(kernel), scheme);
-        return std::make_tuple(product.panel, product.depth, product.span);
+        return std::make_tuple(product.panel, product.depth, product.span, product.run);
     });
     // `out` must not be converted, or the result would be written to a temporary copy.
     nb::class_<Linear>(module, "Linear")

@@ -22,14 +22,14 @@ std::vector<std::pair<std::string, Kernel>> detect() {
 #ifdef OCTAVO_AVXVNNI
     if (unsigned eax, other; __get_cpuid_count(7, 1, &eax, &other, &other, &other) && eax >> 4 & 1) {
         Kernel& kernel = add("avxvnni", avx2);
-        kernel.w8a8 = avxvnni_w8a8, kernel.w8a16 = avxvnni_w8a16;
+        kernel.w8a8 = kernel.w8a8_asymmetric = avxvnni_w8a8, kernel.w8a16 = avxvnni_w8a16;
     }
 #endif
     if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512vl")) return found;
     add("avx512bw", avx512bw);
     if (!__builtin_cpu_supports("avx512vnni")) return found;
     Kernel& vnni = add("avx512", avx512bw);
-    vnni.w8a8 = avx512vnni_w8a8, vnni.w8a16 = avx512vnni_w8a16;
+    vnni.w8a8 = vnni.w8a8_asymmetric = avx512vnni_w8a8, vnni.w8a16 = avx512vnni_w8a16;
     if (__builtin_cpu_supports("avx512bf16")) add("avx512bf16", vnni).fp8 = avx512bf16_fp8;
 #elif defined(OCTAVO_ARM) && defined(__linux__)
     if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) add("neon", neon);

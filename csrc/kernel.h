@@ -49,6 +49,7 @@ struct Job : Weight {
     float* row_scales;   // [segment][row]
     int64_t* row_sums;   // [row]: W8A8 only
     int32_t* row_zeros;  // [row]: the zero points, which are 0 unless the weight has `column_sums`
+    void* runs;          // [segment][row]: `run_bytes` each
 };
 
 // The matmul of one scheme on one instruction set.
@@ -56,6 +57,8 @@ struct Product {
     int panel;  // columns in a panel
     int depth;  // K values that one instruction sums in a 32-bit lane
     int span;   // most K values in a segment
+    // If sums have 16 bits: the steps in a run, of which a segment has a whole number, and the size of `Runs`. Else 0.
+    int run, run_bytes;
     // Quantizes one row of activations.
     void (*prepare)(const Job&, int64_t row, const float* x);
     // Computes one panel's columns for some rows. `scratch` is 64-byte aligned and holds
@@ -181,7 +184,7 @@ struct SolveJob {
 };
 
 struct Kernel {
-    Product w8a8, w8a16, fp8;
+    Product w8a8, w8a8_asymmetric, w8a16, fp8;
     void (*dots)(const FloatJob&, int64_t first_column, int64_t end);
     void (*widen)(const void* halves, Dtype, int64_t count, float* to);
     // `ups` is null for an MLP without a gate.

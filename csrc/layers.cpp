@@ -46,6 +46,7 @@ Stage plan(const std::vector<Group>& groups, void* out, Output output) {
     std::vector<int64_t> places;
     const auto lines = [](int64_t bytes) { return ceil_div(bytes, 64) * 64; };
     const auto word_bytes = [&](const Job& job) { return lines(job.groups * job.parts * job.rows * job.steps * 4); };
+    const auto run_bytes = [&](const Job& job) { return lines(job.groups * job.parts * job.rows * job.product->run_bytes); };
     int64_t bytes = 0;
     for (const Group& group : groups) {
         const int64_t width = width_of(*group.layer);
@@ -53,12 +54,12 @@ Stage plan(const std::vector<Group>& groups, void* out, Output output) {
         const Weight* last = nullptr;
         for (const Weight& weight : *group.layer) {
             const int32_t number = int32_t(stage.jobs.size());
-            const Job job = {weight, group.rows, out, output, start, width, nullptr, nullptr, nullptr, nullptr};
+            const Job job = {weight, group.rows, out, output, start, width, nullptr, nullptr, nullptr, nullptr, nullptr};
             if (last && round_alike(*last, weight)) {
                 places.push_back(places.back());
             } else {
                 places.push_back(bytes);
-                bytes += word_bytes(job) + lines(job.rows * (8 + 4 + job.groups * job.parts * 4));
+                bytes += word_bytes(job) + run_bytes(job) + lines(job.rows * (8 + 4 + job.groups * job.parts * 4));
                 for (int32_t row = 0; row < job.rows; ++row) stage.rows.push_back({number, row});
             }
             const int64_t panel = job.product->panel, bundles = bundles_of(job);
@@ -74,7 +75,8 @@ Stage plan(const std::vector<Group>& groups, void* out, Output output) {
     for (size_t i = 0; i < places.size(); ++i) {
         Job& job = stage.jobs[i];
         job.words = reinterpret_cast<uint32_t*>(memory + places[i]);
-        job.row_sums = reinterpret_cast<int64_t*>(memory + places[i] + word_bytes(job));
+        job.runs = memory + places[i] + word_bytes(job);
+        job.row_sums = reinterpret_cast<int64_t*>(memory + places[i] + word_bytes(job) + run_bytes(job));
         job.row_zeros = reinterpret_cast<int32_t*>(job.row_sums + job.rows);
         job.row_scales = reinterpret_cast<float*>(job.row_zeros + job.rows);
     }

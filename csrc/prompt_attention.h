@@ -90,11 +90,11 @@ inline Line weigh_lines(Line* __restrict scores, int64_t count, Line& tops, Line
 #pragma omp simd
     for (int r = 0; r < kPromptRows; ++r) {
         base.rows[r] = highest.rows[r] == -INFINITY ? 0 : highest.rows[r];
-        shrink.rows[r] = exponential(tops.rows[r] - base.rows[r]);
+        shrink.rows[r] = bounded_exponential(tops.rows[r] - base.rows[r]);
     }
     for (int64_t i = 0; i < count; ++i)
 #pragma omp simd
-        for (int r = 0; r < kPromptRows; ++r) sums.rows[r] += scores[i].rows[r] = exponential(scores[i].rows[r] - base.rows[r]);
+        for (int r = 0; r < kPromptRows; ++r) sums.rows[r] += scores[i].rows[r] = bounded_exponential(scores[i].rows[r] - base.rows[r]);
     for (int r = 0; r < kPromptRows; ++r) totals.rows[r] = totals.rows[r] * shrink.rows[r] + sums.rows[r];
     tops = highest;
     return shrink;

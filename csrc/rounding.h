@@ -26,15 +26,15 @@ inline float nearest_storable(float exact, Dtype dtype) {
 }
 
 inline int32_t float8_code(float x) {
-    const float magnitude = Float8::round(__builtin_fabsf(x));
+    const float magnitude = Float8::round_in_range(__builtin_fabsf(x));
     const int32_t normal = (bits_as<int32_t>(magnitude) >> 20) - ((127 - 7) << 3);
-    return (magnitude < 0x1p-6f ? nearest(magnitude * 0x1p9f) : normal) | (bits_as<uint32_t>(x) >> 31 << 7);
+    return (magnitude < 0x1p-6f ? nearest(magnitude * 0x1p9f, 0, 8) : normal) | (bits_as<uint32_t>(x) >> 31 << 7);
 }
 
 // The nearest int8 or E4M3 value.
 template <bool kFp8>
 inline float on_grid(float x) {
-    return kFp8 ? Float8::round(clip(x, Float8::kLimit)) : float(Int8::round(clip(x, Int8::kLimit)));
+    return kFp8 ? Float8::round(x) : float(Int8::round(x));
 }
 
 // int8 gains by clipping a little. FP8's error is relative, so it gains by shifting its grid, by up to a factor of 2.
@@ -71,7 +71,7 @@ inline float search_by_mantissa(const uint16_t* weights, int64_t count, float to
         energies[weights[i] % kMantissas] += power * power;
     }
     return best_scale<true>(widest, scale_dtype, kMantissas, [&](int64_t mantissa, float inverse) {
-        const float x = bits_as<float>(top_exponent | int32_t(mantissa) << 16) * inverse, miss = x - Float8::round(x);
+        const float x = bits_as<float>(top_exponent | int32_t(mantissa) << 16) * inverse, miss = x - Float8::round_in_range(x);
         return energies[mantissa] * miss * miss;
     });
 }
@@ -82,7 +82,7 @@ float search_scale(const RoundJob& job, int64_t first, float top, float widest) 
         return search_by_mantissa(static_cast<const uint16_t*>(job.weights) + first, job.group_size, top, widest, job.scale_dtype);
     return best_scale<kFp8>(widest, job.scale_dtype, job.group_size, [&](int64_t i, float inverse) {
         // No FP8 candidate is narrow enough to clip.
-        const float x = float_at<kDtype>(job.weights, first + i) * inverse, miss = x - (kFp8 ? Float8::round(x) : on_grid<false>(x));
+        const float x = float_at<kDtype>(job.weights, first + i) * inverse, miss = x - (kFp8 ? Float8::round_in_range(x) : on_grid<false>(x));
         return miss * miss;
     });
 }
@@ -108,7 +108,7 @@ void round_group_of(const RoundJob& job, int64_t group) {
         for (int64_t i = first; i < first + size; ++i) codes[i] = float8_code(float_at<kDtype>(weights, i) / scale);
     else
         for (int64_t i = first; i < first + size; ++i)
-            codes[i] = Int8::round(clip(float_at<kDtype>(weights, i) / scale, Int8::kLimit));
+            codes[i] = Int8::round(float_at<kDtype>(weights, i) / scale);
 }
 
 void round_group(const RoundJob& job, int64_t group) {

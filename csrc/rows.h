@@ -8,17 +8,18 @@
 namespace octavo {
 namespace {
 
-// exp(x), accurate to 2 ulp. It is 0 below -80, which avoids slow subnormals, and stops growing at 88.
-inline float exponential(float x) {
-    const float held = clip(x, 88);
-    const int32_t power = nearest(held * 1.44269504f);
+// exp(x) for x <= 88, accurate to 2 ulp. It is 0 below -80, which avoids slow subnormals.
+inline float bounded_exponential(float x) {
+    const float shifted = x * 1.44269504f + kRounder, power = shifted - kRounder;
     // ln 2 in two parts, the first so short that its product is exact.
-    const float rest = (held - power * 0x1.62ep-1f) - power * 3.19461849e-5f;
-    float series = 1.f / 5040;
-#pragma GCC unroll 8
-    for (const float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * rest + term;
-    return x < -80 ? 0 : series * bits_as<float>((uint32_t(power) + 127) << 23);
+    const float r = (x - power * 0x1.62ep-1f) - power * 3.19461849e-5f, r2 = r * r;
+    // The Taylor series in pairs of terms, which halves the chain of multiplications that wait for each other.
+    const float tail = (0.5f + r * (1.f / 6)) + r2 * ((1.f / 24 + r * (1.f / 120)) + r2 * (1.f / 720 + r * (1.f / 5040)));
+    return x < -80 ? 0 : (1 + (r + r2 * tail)) * bits_as<float>((bits_as<uint32_t>(shifted) + 127) << 23);
 }
+
+// It stops growing at 88.
+inline float exponential(float x) { return bounded_exponential(x > 88 ? 88 : x); }
 
 inline float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
 inline float silu(float x) { return x / (1 + exponential(-x)); }
@@ -30,7 +31,7 @@ inline float gelu_tanh(float x) { return x / (1 + exponential(-1.59576912f * (x 
 inline float gelu(float x) {
     const float t = 1 / (1 + 0.2316419f * fabsf(x));
     const float series = t * (0.31938153f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));
-    const float tail = 0.39894228f * series * exponential(-0.5f * x * x);
+    const float tail = 0.39894228f * series * bounded_exponential(-0.5f * x * x);
     return x * (x < 0 ? tail : 1 - tail);
 }
 

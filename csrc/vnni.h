@@ -14,13 +14,9 @@ inline Ints dot_bytes(Ints s, Ints w, Ints a) { return Ints(_mm256_dpbusd_epi32(
 inline Ints dot_words(Ints s, Ints w, Ints a) { return Ints(_mm256_dpwssd_epi32(__m256i(s), __m256i(w), __m256i(a))); }
 #endif
 
-struct W8A8 : Plain {
-    using Rounding = Int8;
-    using Value = int8_t;
+struct W8A8 : Bytes {
     using Sum = Ints;
-    // vpdpbusd needs one operand to be unsigned.
-    static constexpr int kOffset = 128, kSpan = 2048;
-    static Ints decode(const uint8_t* codes) { return load<Ints>(codes) ^ int32_t(0x80808080u); }
+    static constexpr int kSpan = 2048;
     static Sum dot(Sum sum, Ints w, Ints a) { return dot_bytes(sum, w, a); }
 };
 

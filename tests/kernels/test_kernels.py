@@ -58,6 +58,21 @@ def test_w8a8_sums_are_exact_at_the_extremes(kernel, k):
 
 
 @every_kernel
+@pytest.mark.parametrize("rows", [1, 4, 300])
+def test_w8a8_sums_are_exact_around_the_limits_of_16_bits(kernel, rows):
+    """Pairs of these codes add up to about 128, and runs of them to about 255. csrc/runs.h spills beyond those."""
+    torch.manual_seed(0)
+    sizes = torch.tensor([0, 0, 0, 1, 2, 31, 32, 33, 63, 64, 65, 126, 127])
+    x = sizes[torch.randint(len(sizes), (rows, 20_000))] * (torch.randint(2, (rows, 20_000)) * 2 - 1)
+    x[x == -126], x[:, 0] = -128, -128
+    # The weights that take the first rows' sums furthest, in each direction.
+    furthest = torch.where(x[:4].repeat(16, 1) > 0, 127, -128)
+    codes = torch.cat([furthest, ~furthest, torch.full_like(furthest, 127), torch.full_like(furthest, -128)])
+    packed = packing.pack(unscaled(codes.to(torch.int8), W8A8), kernel)
+    assert torch.equal(integer_sums(packed, x.clamp(min=-127.5)), x @ codes.T)
+
+
+@every_kernel
 @pytest.mark.parametrize("k", [1, 64, 1 << 16, 140_001])  # the last overflows 32 bits
 def test_asymmetric_sums_are_exact_at_the_extremes(kernel, k):
     codes = torch.tensor([[127], [-128]]).repeat(1, k)

@@ -42,9 +42,10 @@ enum Scheme { kW8A8, kAsymmetric, kW8A16, kFp8 };
 
 static void check_product(const Kernel& kernel, Scheme scheme, int64_t rows, int64_t k, int64_t n, int64_t groups, bool extreme) {
     const bool exact_sums = scheme == kW8A8 || scheme == kAsymmetric;
-    const Product& product = exact_sums ? kernel.w8a8 : scheme == kW8A16 ? kernel.w8a16 : kernel.fp8;
+    const Product products[] = {kernel.w8a8, kernel.w8a8_asymmetric, kernel.w8a16, kernel.fp8}, &product = products[scheme];
     const int64_t panel = product.panel, depth = product.depth, size = k / groups, panels = (n + panel - 1) / panel;
-    const int64_t parts = (size + product.span - 1) / product.span, span = ((size + parts - 1) / parts + 3) / 4 * 4;
+    const int64_t parts = (size + product.span - 1) / product.span, unit = std::max<int64_t>(4, product.run * depth);
+    const int64_t span = ((size + parts - 1) / parts + unit - 1) / unit * unit;
     vector<uint8_t> codes(n * k), packed(panels * groups * parts * span * panel);
     vector<float> scales = normal(panels * groups * panel), bias = normal(n), x = normal(rows * k), out(rows * n);
     vector<int32_t> column_sums(panels * panel);
@@ -166,7 +167,7 @@ int main() {
     for (size_t i = 0, count = kernels.size(); i < count; ++i)
         if (kernels[i].first == "avx2") {
             Kernel kernel = kernels[i].second;
-            kernel.w8a8 = avxvnni_w8a8, kernel.w8a16 = avxvnni_w8a16;
+            kernel.w8a8 = kernel.w8a8_asymmetric = avxvnni_w8a8, kernel.w8a16 = avxvnni_w8a16;
             kernels.emplace_back("avxvnni", kernel);
         }
 #endif

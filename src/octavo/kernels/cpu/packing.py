@@ -32,17 +32,18 @@ _PRODUCTS = {("int8", "int8"): "w8a8", ("int8", None): "w8a16", ("fp8", "fp8"): 
 
 def product_name(scheme: Scheme) -> str:
     """What the C++ calls the matmul for this scheme's element types."""
-    return _PRODUCTS[scheme.weights, scheme.activations]
+    return "w8a8 asymmetric" if scheme.asymmetric_activations else _PRODUCTS[scheme.weights, scheme.activations]
 
 
 def pack(weight: QuantizedWeight, kernel: str | None = None, bias: Tensor | None = None) -> Packed:
     kernel = kernel or cpu_kernel()
-    panel, depth, max_span = _native.layout(kernel, product_name(weight.scheme))
+    panel, depth, max_span, run = _native.layout(kernel, product_name(weight.scheme))
     (n, k), even_scales = weight.codes.shape, weight.evened().scales
     groups = even_scales.shape[1]
     parts = math.ceil(k // groups / max_span)
     # A multiple of every kernel's depth, so that all of them quantize W8A16's activations in the same segments.
-    span = 4 * math.ceil(k // groups / parts / 4)
+    unit = max(4, run * depth)
+    span = unit * math.ceil(k // groups / parts / unit)
     codes = weight.codes.view(torch.int8).reshape(n, groups, -1)
     codes = pad(codes, (0, parts * span - k // groups, 0, 0, 0, -n % panel)).contiguous()
     # Moving `depth` codes as one wider integer is several times faster than moving bytes.
