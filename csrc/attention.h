@@ -90,7 +90,7 @@ struct QueryRows {
         return job.out + (sequence * job.heads.tokens + token(r)) * job.heads.queries * job.heads.width + column(r);
     }
     const uint8_t* mask(int64_t t) const { return job.mask + sequence * job.mask_stride + t * job.mask_row_stride; }
-    int64_t visible(int64_t t) const { return job.causal ? least(t + 1, job.heads.length) : job.heads.length; }
+    int64_t visible(int64_t t) const { return job.heads.length - (job.causal ? job.heads.tokens - 1 - t : 0); }
 
     // None of the first `rows` rows sees a key outside this range.
     std::pair<int64_t, int64_t> keys(int64_t rows) const {

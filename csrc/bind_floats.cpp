@@ -8,7 +8,7 @@ Norm norm_of(const std::optional<NormParts>& parts, int64_t width) {
     if (!parts) return {};
     const auto& [gains, offset, epsilon] = *parts;
     count_rows(gains, width);
-    return {gains.data(), offset, epsilon};
+    return {gains.data(), float(offset), float(epsilon)};
 }
 
 Heads heads_of(float* projected, int64_t sequences, int64_t tokens, int64_t row, const Cached& keys, const Cached& values) {
@@ -38,6 +38,7 @@ RotateJob rotate_job(const Heads& h, const HeadNorms& norms, const Angles& angle
 
 AttendJob attend_job(const Heads& h, const Masking& masking, float scale, float* out) {
     const auto& [given, causal] = masking;
+    require(!causal || h.length >= h.tokens, "causal attention needs a key for each token");
     if (!given) return {h, scale, causal, nullptr, 0, 0, out};
     const Strided<const bool>& mask = *given;
     const auto spans = [&](int i, int64_t size) { return mask.shape(i) == 1 || int64_t(mask.shape(i)) == size; };
@@ -46,6 +47,23 @@ AttendJob attend_job(const Heads& h, const Masking& masking, float scale, float*
             "the attention mask does not fit the input and the cache");
     require(h.length == 1 || mask.stride(3) == 1, "each row of the mask must be contiguous");
     return {h, scale, false, reinterpret_cast<const uint8_t*>(mask.data()), stride(0), stride(2), out};
+}
+
+DeltaJob delta_job(const DeltaParts& parts, int64_t sequences, int64_t tokens, int64_t row, Array<float, 3> history,
+                   Array<float, 4> states) {
+    const auto& [filters, log_decays, step_biases, norm] = parts;
+    const int64_t heads = states.shape(1), key_width = states.shape(2), width = states.shape(3);
+    const int64_t channels = filters.shape(0), taps = filters.shape(1);
+    require(states.size() > 0 && taps > 0, "the state and the convolution must not be empty");
+    const int64_t key_heads = (channels - heads * width) / (2 * key_width);
+    require(key_heads > 0 && heads % key_heads == 0 && channels == 2 * key_heads * key_width + heads * width,
+            "the convolution does not fit the state");
+    require(int64_t(states.shape(0)) == sequences, "the state holds another number of sequences than the input");
+    require(row == channels + heads * width, "the projections do not fit the state");
+    require(count_rows(history, taps) == sequences * channels, "the history does not fit the convolution");
+    count_rows(log_decays, heads), count_rows(step_biases, heads);
+    return {nullptr, nullptr, nullptr, filters.data(), history.data(), log_decays.data(), step_biases.data(),
+            norm_of(norm, width), states.data(), nullptr, sequences, tokens, key_heads, heads, key_width, width, taps};
 }
 
 namespace {
@@ -88,23 +106,13 @@ void attend(const std::string& name, Array<float, 3> projected, Cached keys, Cac
     run(kernel, job, threads);
 }
 
-void delta_rule(const std::string& name, Array<const float, 3> projected, Array<const float, 3> rates,
-                Array<const float, 2> filters, std::optional<Array<const float, 3>> history, Array<const float, 1> log_decays,
-                Array<const float, 1> step_biases, NormParts norm, Array<float, 4> states, Rows<float> out, int threads) {
-    const int64_t sequences = states.shape(0), heads = states.shape(1), key_width = states.shape(2), width = states.shape(3);
-    const int64_t tokens = projected.shape(1), channels = filters.shape(0), taps = filters.shape(1), rows = sequences * tokens;
-    require(states.size() > 0 && taps > 0, "the state and the convolution must not be empty");
-    const int64_t key_heads = (channels - heads * width) / (2 * key_width);
-    require(key_heads > 0 && heads % key_heads == 0 && channels == 2 * key_heads * key_width + heads * width,
-            "the convolution does not fit the state");
-    require(count_rows(projected, channels + heads * width) == rows && count_rows(rates, 2 * heads) == rows,
-            "the state holds another number of sequences than the input");
-    require(!history || count_rows(*history, taps) == sequences * channels, "the history does not fit the convolution");
-    count_rows(log_decays, heads), count_rows(step_biases, heads);
-    require(count_rows(out, heads * width) == rows, "the output has the wrong shape");
-    const DeltaJob job = {projected.data(), rates.data(), filters.data(), history ? history->data() : nullptr,
-                          log_decays.data(), step_biases.data(), norm_of(norm, width), states.data(), out.data(),
-                          sequences, tokens, key_heads, heads, key_width, width, taps};
+void delta_rule(const std::string& name, Array<const float, 3> projected, Rows<const float> rates, Rows<const float> steps,
+                DeltaParts parts, Array<float, 3> history, Array<float, 4> states, Rows<float> out, int threads) {
+    DeltaJob job = delta_job(parts, projected.shape(0), projected.shape(1), projected.shape(2), history, states);
+    const int64_t rows = job.sequences * job.tokens;
+    require(count_rows(rates, job.heads) == rows && count_rows(steps, job.heads) == rows, "each token needs its rates");
+    require(count_rows(out, job.heads * job.value_width) == rows, "the output has the wrong shape");
+    job.projected = projected.data(), job.rates = rates.data(), job.steps = steps.data(), job.out = out.data();
     const Kernel& kernel = find_kernel(name);
     nb::gil_scoped_release unlocked;
     run(kernel, job, threads);
@@ -158,8 +166,8 @@ void define_floats(nb::module_& module) {
                "norms"_a, "angles"_a, "threads"_a);
     module.def("attend", attend, "kernel"_a, "projected"_a, "keys"_a, "values"_a, "masking"_a, "scale"_a,
                "out"_a.noconvert(), "threads"_a);
-    module.def("delta_rule", delta_rule, "kernel"_a, "projected"_a, "rates"_a, "filters"_a, "history"_a.none(), "log_decays"_a,
-               "step_biases"_a, "norm"_a, "states"_a.noconvert(), "out"_a.noconvert(), "threads"_a);
+    module.def("delta_rule", delta_rule, "kernel"_a, "projected"_a, "rates"_a, "steps"_a, "parts"_a,
+               "history"_a.noconvert(), "states"_a.noconvert(), "out"_a.noconvert(), "threads"_a);
     module.def("candidates", candidates, "logits"_a, "errors"_a, "x"_a, "lowered"_a, "keep"_a);
     module.def("attend_pages", attend_pages, "kernel"_a, "queries"_a, "cache"_a, "starts"_a, "lengths"_a, "table"_a,
                "scale"_a, "out"_a.noconvert(), "threads"_a);

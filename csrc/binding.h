@@ -7,6 +7,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include <stdexcept>
@@ -27,10 +28,13 @@ template <class T>
 using Strided = nb::ndarray<T, nb::ndim<4>, nb::device::cpu>;
 // Keys or values, [sequence][head][token][width].
 using Cached = nb::ndarray<nb::ndim<4>, nb::device::cpu>;
-// An RMSNorm's weight, the offset that is added to it, and epsilon.
-using NormParts = std::tuple<Array<const float, 1>, float, float>;
+// An RMSNorm's weight, the offset that is added to it, and epsilon. Numbers in a variant must be doubles: nanobind
+// would narrow them only on a second attempt, after the first has used up the arrays' capsules.
+using NormParts = std::tuple<Array<const float, 1>, double, double>;
 // The norms of queries and of keys.
 using HeadNorms = std::pair<std::optional<NormParts>, std::optional<NormParts>>;
+// A DeltaNet's filters, its A_log, its dt_bias and its norm.
+using DeltaParts = std::tuple<Array<const float, 2>, Array<const float, 1>, Array<const float, 1>, NormParts>;
 // RoPE's cos and sin.
 using Angles = std::pair<Array<const float, 3>, Array<const float, 3>>;
 // The mask, and whether attention is causal without one.
@@ -60,6 +64,8 @@ Norm norm_of(const std::optional<NormParts>&, int64_t width);
 Heads heads_of(float* projected, int64_t sequences, int64_t tokens, int64_t row, const Cached& keys, const Cached& values);
 RotateJob rotate_job(const Heads&, const HeadNorms&, const Angles&);
 AttendJob attend_job(const Heads&, const Masking&, float scale, float* out);
+// `row` is the width of the projections. The pointers to activations are left for the caller to set.
+DeltaJob delta_job(const DeltaParts&, int64_t sequences, int64_t tokens, int64_t row, Array<float, 3> history, Array<float, 4> states);
 
 // The kernel, the scheme, codes as [panel][group][part][step][column * depth], scales, bias, the input's scale, N, K,
 // the size and kind of the inputs' groups, and the columns' sums if the inputs are asymmetric.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
 #include "threads.h"
@@ -33,6 +34,35 @@ void add_shared_expert(const Kernel& kernel, const FeedForward& layer, const flo
     run(kernel, FloatJob{x, layer.shared_gate, Dtype::kFloat32, gates, rows, width, 1, width}, 1);
     for (int64_t row = 0; row < rows; ++row)
         kernel.add_share(results + row * width, 1 / (1 + std::exp(-gates[row])), width, out + row * width);
+}
+
+// Moves the gates out of the projected rows, and closes the gaps.
+void take_out_gates(const Heads& h, float* gates) {
+    const float* from = h.projected;
+    float* to = h.projected;
+    const auto move = [&](float*& target, int64_t count) { std::memmove(target, from, count * 4), target += count, from += count; };
+    for (int64_t row = 0; row < h.sequences * h.tokens; ++row) {
+        for (int64_t head = 0; head < h.queries; ++head) move(to, h.width), move(gates, h.width);
+        move(to, 2 * h.shared * h.width);
+    }
+}
+
+void mix(const Kernel& kernel, const Attention& attention, int threads) {
+    const Heads& h = attention.attend.heads;
+    if (attention.gates) take_out_gates(h, attention.gates);
+    run(kernel, attention.rotate, threads);
+    run(kernel, attention.attend, threads);
+    if (!attention.gates) return;
+    // The kernel cannot work in place, and the projections are no longer needed.
+    const int64_t count = h.sequences * h.tokens * h.queries * h.width;
+    kernel.gate(Activation::kSigmoid, attention.gates, attention.attend.out, count, h.projected);
+    std::copy_n(h.projected, count, attention.attend.out);
+}
+
+void mix(const Kernel& kernel, const DeltaNet& delta_net, int threads) {
+    run(kernel, delta_net.rates, threads);
+    run(kernel, delta_net.steps, threads);
+    run(kernel, delta_net.job, threads);
 }
 
 void run_sequences(const Kernel& kernel, const EncoderBlock& block, int64_t first, int64_t count, const float* x, float* out,
@@ -77,19 +107,17 @@ void run_feed_forward(const Kernel& kernel, const FeedForward& layer, const floa
     if (layer.shared) add_shared_expert(kernel, layer, x, rows, out, threads);
 }
 
-void run_block(const Kernel& kernel, const DecoderBlock& block, float* x, float* normed, float* added, int threads) {
-    const Heads& h = block.attend.heads;
-    const int64_t rows = h.sequences * h.tokens, width = width_of(*block.output);
-    run_norm(kernel, block.before, x, rows, width, normed, threads);
-    run_linear(kernel, *block.project, floats(normed, rows), h.projected, Output::kFloat32, threads);
-    run(kernel, block.rotate, threads);
-    run(kernel, block.attend, threads);
-    run_linear(kernel, *block.output, floats(block.attend.out, rows), added, Output::kFloat32, threads);
-    kernel.add_share(added, block.multiplier, rows * width, x);
-    run_norm(kernel, block.between, x, rows, width, normed, threads);
+void run_block(const Kernel& kernel, const DecoderBlock& block, const Activations& a, int threads) {
+    const int64_t rows = a.rows, width = width_of(*block.output);
+    run_norm(kernel, block.before, a.x, rows, width, a.normed, threads);
+    run_linear(kernel, *block.project, floats(a.normed, rows), a.projected, Output::kFloat32, threads);
+    std::visit([&](const auto& mixer) { mix(kernel, mixer, threads); }, block.mixer);
+    run_linear(kernel, *block.output, floats(a.mixed, rows), a.added, Output::kFloat32, threads);
+    kernel.add_share(a.added, block.multiplier, rows * width, a.x);
+    run_norm(kernel, block.between, a.x, rows, width, a.normed, threads);
     if (!block.feed_forward) return;
-    run_feed_forward(kernel, *block.feed_forward, normed, rows, added, threads);
-    kernel.add_share(added, block.multiplier, rows * width, x);
+    run_feed_forward(kernel, *block.feed_forward, a.normed, rows, a.added, threads);
+    kernel.add_share(a.added, block.multiplier, rows * width, a.x);
 }
 
 void run_block(const Kernel& kernel, const EncoderBlock& block, const float* x, float* out, int threads) {

@@ -1,6 +1,8 @@
 // Whole transformer blocks, and the mixture of experts in one. Nothing here checks a shape.
 #pragma once
 
+#include <variant>
+
 #include "driver.h"
 
 namespace octavo {
@@ -17,14 +19,32 @@ struct FeedForward {
     const float* shared_gate = nullptr;  // [width]
 };
 
-// x += multiplier * attention(norm(x)), and then the same with the feed-forward layer if there is one.
+// The jobs of a mixer read the block's `projected`, and write its `mixed`.
+struct Attention {
+    RotateJob rotate;
+    AttendJob attend;
+    // In Qwen3.5, each head of the queries is followed by a gate for its output. This has room for those, or is null.
+    float* gates;
+};
+
+struct DeltaNet {
+    DeltaJob job;
+    FloatJob rates, steps;  // from the block's `normed`
+};
+
+// x += multiplier * output(mixer(project(norm(x)))), and then the same with the feed-forward layer if there is one.
 struct DecoderBlock {
     const Layer *project, *output;
+    std::variant<Attention, DeltaNet> mixer;
     const FeedForward* feed_forward;
     Norm before, between;
     float multiplier;
-    RotateJob rotate;
-    AttendJob attend;
+};
+
+// The rows that pass through decoder blocks. `normed` and `added` are as wide as `x`, which is updated in place.
+struct Activations {
+    int64_t rows;
+    float *x, *normed, *added, *projected, *mixed;
 };
 
 // BERT's: x = norm(x + attention(x)), and then the same with the MLP.
@@ -37,8 +57,8 @@ struct EncoderBlock {
 };
 
 void run_feed_forward(const Kernel&, const FeedForward&, const float* x, int64_t rows, float* out, int threads);
-// `x` is updated in place. `normed` and `added` are as large, and the first is left with the feed-forward layer's input.
-void run_block(const Kernel&, const DecoderBlock&, float* x, float* normed, float* added, int threads);
+// `normed` is left with the feed-forward layer's input.
+void run_block(const Kernel&, const DecoderBlock&, const Activations&, int threads);
 void run_block(const Kernel&, const EncoderBlock&, const float* x, float* out, int threads);
 
 }  // namespace octavo

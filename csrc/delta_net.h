@@ -57,13 +57,13 @@ void delta_rule(const DeltaJob& job, int64_t sequence, int64_t head, float* scra
         for (int64_t i = 0; i < count; ++i)
             for (int64_t tap = 0; tap < taps; ++tap) {
                 filters[tap * own + to + i] = job.filters[(from + i) * taps + tap];
-                inputs[tap * own + to + i] = job.history ? job.history[(sequence * channels + from + i) * taps + tap] : 0;
+                inputs[tap * own + to + i] = job.history[(sequence * channels + from + i) * taps + tap];
             }
 
     float* state = job.states + (sequence * job.heads + head) * key_width * width;
     for (int64_t token = 0; token < job.tokens; ++token) {
         const int64_t row = sequence * job.tokens + token;
-        const float *projected = job.projected + row * (channels + job.heads * width), *rates = job.rates + row * 2 * job.heads;
+        const float* projected = job.projected + row * (channels + job.heads * width);
         for (const auto [from, to, count] : parts) std::memcpy(inputs + token % taps * own + to, projected + from, count * 4);
         std::memset(convolved, 0, own * 4);
         for (int64_t tap = 0; tap < taps; ++tap) {
@@ -74,10 +74,11 @@ void delta_rule(const DeltaJob& job, int64_t sequence, int64_t head, float* scra
         scale_to_length(convolved, key_width, 1 / sqrtf(key_width));
         scale_to_length(convolved + key_width, key_width, 1);
 
-        const float shifted = rates[job.heads + head] + job.step_biases[head];
+        const float shifted = job.steps[row * job.heads + head] + job.step_biases[head];
         const float softplus = shifted > 20 ? shifted : log1pf(expf(shifted));
         const float decay = exponential(-expf(job.log_decays[head]) * softplus);
-        const DeltaStep step = {convolved, convolved + key_width, convolved + 2 * key_width, decay, sigmoid(rates[head]), key_width, width};
+        const float rate = sigmoid(job.rates[row * job.heads + head]);
+        const DeltaStep step = {convolved, convolved + key_width, convolved + 2 * key_width, decay, rate, key_width, width};
         int64_t column = 0;
         for (; column + 4 * kLanes <= width; column += 4 * kLanes) update_columns<Floats, 4>(step, column, state, mixed);
         for (; column < width; ++column) update_columns<float, 1>(step, column, state, mixed);

@@ -20,6 +20,19 @@ float* attention_scratch(int64_t width) {
     return static_cast<float*>(buffer(Buffer::kScratch, std::max(for_few, for_prompt) * 4));
 }
 
+// Several heads read the channels of one query or key, so this waits until all have run.
+void update_history(const DeltaJob& job) {
+    const int64_t values = job.heads * job.value_width, channels = 2 * job.key_heads * job.key_width + values;
+    for (int64_t sequence = 0; sequence < job.sequences; ++sequence) {
+        float* history = job.history + sequence * channels * job.taps;
+        for (int64_t tap = 0; tap < job.taps; ++tap) {
+            const int64_t token = job.tokens - job.taps + tap, stride = token < 0 ? job.taps : 1;
+            const float* from = token < 0 ? history + tap + job.tokens : job.projected + (sequence * job.tokens + token) * (channels + values);
+            for (int64_t channel = 0; channel < channels; ++channel) history[channel * job.taps + tap] = from[channel * stride];
+        }
+    }
+}
+
 }  // namespace
 
 void run(const Kernel& kernel, const FloatJob& job, int threads) {
@@ -60,6 +73,7 @@ void run(const Kernel& kernel, const DeltaJob& job, int threads) {
 #pragma omp parallel for num_threads(team(threads, heads * job.tokens * job.key_width * job.value_width)) schedule(dynamic)
     for (int64_t head = 0; head < heads; ++head)
         kernel.delta_rule(job, head / job.heads, head % job.heads, static_cast<float*>(buffer(Buffer::kScratch, floats * 4)));
+    update_history(job);
 }
 
 void run(const Kernel& kernel, const PagedJob& job, int threads) {

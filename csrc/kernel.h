@@ -7,7 +7,7 @@
 namespace octavo {
 
 enum class Dtype { kFloat32, kBfloat16, kFloat16 };
-enum class Activation { kSilu, kGeluTanh, kGelu };
+enum class Activation { kSilu, kGeluTanh, kGelu, kSigmoid };
 
 static constexpr size_t size_of(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
 
@@ -126,7 +126,7 @@ constexpr int64_t kPromptRows = 32, kPromptKeys = 48, kPromptTokens = 64;
 struct AttendJob {
     Heads heads;
     float scale;
-    bool causal;          // token i sees keys 0 to i; never with a mask
+    bool causal;          // the tokens are the last ones, and each sees the keys up to its own; never with a mask
     const uint8_t* mask;  // [sequence][token][length], or null
     int64_t mask_stride, mask_row_stride;
     float* out;  // [sequence][token][query head][width]
@@ -145,10 +145,10 @@ struct PagedJob {
 // Gated DeltaNet, from its input projections to the input of its output projection. There are `key_heads` of queries
 // and of keys, which `heads` of values share.
 struct DeltaJob {
-    const float* projected;  // [sequence][token]: queries, keys, values, and the output's gates
-    const float* rates;      // [sequence][token]: each head's input for its update rate, then each head's for its decay
-    const float* filters;    // [channel][tap]: the causal convolution of queries, keys and values
-    const float* history;    // [sequence][channel][tap]: its last inputs, or null at the start
+    const float* projected;      // [sequence][token]: queries, keys, values, and the output's gates
+    const float *rates, *steps;  // [sequence][token][head]: the inputs of the update's rate, and of the decay
+    const float* filters;        // [channel][tap]: the causal convolution of queries, keys and values
+    float* history;              // [sequence][channel][tap]: its last inputs, updated in place
     const float *log_decays, *step_biases;  // [head]
     Norm norm;
     float* states;  // [sequence][head][key_width][value_width], updated in place

@@ -37,42 +37,79 @@ inline float on_grid(float x) {
     return kFp8 ? Float8::round(x) : float(Int8::round(x));
 }
 
+template <class Term>
+float sum_of(int64_t count, Term term) {
+    constexpr int kWidth = 16;
+    float sums[kWidth] = {}, total = 0;
+    const int64_t whole = count - count % kWidth;
+    for (int64_t i = 0; i < whole; i += kWidth)
+#pragma omp simd
+        for (int j = 0; j < kWidth; ++j) sums[j] += term(i + j);
+    for (int64_t i = whole; i < count; ++i) total += term(i);
+    for (float part : sums) total += part;
+    return total;
+}
+
 // int8 gains by clipping a little. FP8's error is relative, so it gains by shifting its grid, by up to a factor of 2.
-// `square(i, inverse)` is the squared error of item i, in steps of the scale whose inverse that is.
-template <bool kFp8, class Square>
-float best_scale(float widest, Dtype scale_dtype, int64_t items, Square square) {
-    constexpr int kCandidates = 24, kWidth = 16;
+template <bool kFp8, class Error>
+float best_scale(float widest, Dtype scale_dtype, Error error_at) {
+    constexpr int kCandidates = 24;
     float best = widest, least_error = INFINITY;
     for (int candidate = 0; candidate < kCandidates; ++candidate) {
         const float factor = kFp8 ? 1 + float(candidate) / kCandidates : 1 - candidate / 256.f;
-        const float scale = storable(widest * factor, scale_dtype), inverse = 1 / scale;
-        float sums[kWidth] = {}, error = 0;
-        const int64_t whole = items - items % kWidth;
-        for (int64_t i = 0; i < whole; i += kWidth)
-#pragma omp simd
-            for (int j = 0; j < kWidth; ++j) sums[j] += square(i + j, inverse);
-        for (int64_t i = whole; i < items; ++i) error += square(i, inverse);
-        for (float part : sums) error += part;
-        error *= (scale / widest) * (scale / widest);
+        const float scale = storable(widest * factor, scale_dtype), error = error_at(scale);
         if (error < least_error) best = scale, least_error = error;
     }
     return best;
 }
 
-// FP8's relative error depends only on a weight's mantissa, of which bfloat16 has 128. So the search needs only the
-// energy at each mantissa. That ignores subnormal codes, whose weights are 28,000 times smaller than the largest.
-inline float search_by_mantissa(const uint16_t* weights, int64_t count, float top, float widest, Dtype scale_dtype) {
-    constexpr int kMantissas = 128;
-    const int32_t top_exponent = bits_as<int32_t>(top) & 0x7f800000;
-    const float top_power = bits_as<float>(top_exponent), to_unit = 1 / top_power;
-    float energies[kMantissas] = {};
-    for (int64_t i = 0; i < count; ++i) {
-        const float power = bits_as<float>((weights[i] & 0x7f80) << 16) * to_unit;
-        energies[weights[i] % kMantissas] += power * power;
+constexpr int kMantissas = 128;  // of bfloat16
+
+// The squared error of each bfloat16 from 1 to 2, in FP8 with a scale. Only the scale's own mantissa matters.
+struct MantissaErrors {
+    float squares[kMantissas];
+
+    void fill(uint32_t scale_bits) {
+        const float scale = bits_as<float>((scale_bits & 0x7fffff) | 0x3f800000), inverse = 1 / scale;
+        for (int i = 0; i < kMantissas; ++i) {
+            const float x = (1 + float(i) / kMantissas) * inverse, miss = (x - Float8::round_in_range(x)) * scale;
+            squares[i] = miss * miss;
+        }
     }
-    return best_scale<true>(widest, scale_dtype, kMantissas, [&](int64_t mantissa, float inverse) {
-        const float x = bits_as<float>(top_exponent | int32_t(mantissa) << 16) * inverse, miss = x - Float8::round_in_range(x);
-        return energies[mantissa] * miss * miss;
+};
+
+struct Bfloat16Scales {
+    MantissaErrors errors[kMantissas];
+
+    Bfloat16Scales() {
+        for (int i = 0; i < kMantissas; ++i) errors[i].fill(i << 16);
+    }
+};
+
+// FP8's relative error depends only on a weight's mantissa. So the search needs only the energy at each mantissa. That
+// ignores subnormal codes, whose weights are 28,000 times smaller than the largest.
+inline float search_by_mantissa(const uint16_t* weights, int64_t count, float top, float widest, Dtype scale_dtype) {
+    constexpr int64_t kChunk = 256;
+    const float to_unit = 1 / bits_as<float>(bits_as<int32_t>(top) & 0x7f800000);
+    float energies[kMantissas] = {}, squares[kChunk];
+    uint8_t mantissas[kChunk];
+    // The first loop is vectorised, which the second cannot be.
+    for (int64_t first = 0; first < count; first += kChunk) {
+        const int64_t size = least(kChunk, count - first);
+        for (int64_t i = 0; i < size; ++i) {
+            const float power = bits_as<float>((weights[first + i] & 0x7f80) << 16) * to_unit;
+            squares[i] = power * power, mantissas[i] = weights[first + i] % kMantissas;
+        }
+#pragma GCC unroll 8
+        for (int64_t i = 0; i < size; ++i) energies[mantissas[i]] += squares[i];
+    }
+    static const Bfloat16Scales known;
+    return best_scale<true>(widest, scale_dtype, [&](float scale) {
+        const uint32_t bits = bits_as<uint32_t>(scale);
+        MantissaErrors own;
+        if (bits & 0xffff) own.fill(bits);
+        const float* errors = (bits & 0xffff ? own : known.errors[(bits >> 16) % kMantissas]).squares;
+        return sum_of(kMantissas, [&](int64_t i) { return energies[i] * errors[i]; });
     });
 }
 
@@ -80,10 +117,14 @@ template <Dtype kDtype, bool kFp8>
 float search_scale(const RoundJob& job, int64_t first, float top, float widest) {
     if (kFp8 && kDtype == Dtype::kBfloat16 && job.group_size > 128 && top > 0x1p-100f && top - top == 0)
         return search_by_mantissa(static_cast<const uint16_t*>(job.weights) + first, job.group_size, top, widest, job.scale_dtype);
-    return best_scale<kFp8>(widest, job.scale_dtype, job.group_size, [&](int64_t i, float inverse) {
-        // No FP8 candidate is narrow enough to clip.
-        const float x = float_at<kDtype>(job.weights, first + i) * inverse, miss = x - (kFp8 ? Float8::round_in_range(x) : on_grid<false>(x));
-        return miss * miss;
+    return best_scale<kFp8>(widest, job.scale_dtype, [&](float scale) {
+        const float inverse = 1 / scale, in_steps = sum_of(job.group_size, [&](int64_t i) {
+            // No FP8 candidate is narrow enough to clip.
+            const float x = float_at<kDtype>(job.weights, first + i) * inverse;
+            const float miss = x - (kFp8 ? Float8::round_in_range(x) : on_grid<false>(x));
+            return miss * miss;
+        });
+        return in_steps * ((scale / widest) * (scale / widest));
     });
 }
 

@@ -57,6 +57,7 @@ void activate(const float* gates, const float* ups, int64_t count, float* __rest
 void gate(Activation activation, const float* gates, const float* ups, int64_t count, float* to) {
     if (activation == Activation::kSilu) return activate<silu>(gates, ups, count, to);
     if (activation == Activation::kGeluTanh) return activate<gelu_tanh>(gates, ups, count, to);
+    if (activation == Activation::kSigmoid) return activate<sigmoid>(gates, ups, count, to);
     activate<gelu>(gates, ups, count, to);
 }
 

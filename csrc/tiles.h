@@ -66,6 +66,7 @@ OCTAVO_INLINE inline void for_steps(int64_t run, int64_t steps, Step step) {
 #pragma GCC unroll 8
         for (int i = 0; i < P::kRun; ++i) step(run * P::kRun + i);
     } else {
+#pragma GCC unroll 2
         for (int64_t i = 0; i < steps; ++i) step(i);
     }
 }

@@ -7,7 +7,9 @@ _Array = Any
 _Norm = tuple[_Array, float, float]
 _Norms = tuple[_Norm | None, _Norm | None]
 _Angles = tuple[_Array, _Array]
+_DeltaNet = tuple[_Array, _Array, _Array, _Norm]
 _Mask = tuple[_Array | None, bool]
+_Cache = tuple[_Array, _Array, _Mask] | tuple[_Array, _Array]
 _Weight = tuple[str, str, _Array, _Array, _Array | None, float, int, int, int, bool, _Array | None]
 
 SOLVE_COLUMNS: int
@@ -32,11 +34,10 @@ class DecoderBlock:
         self,
         project: Linear,
         output: Linear,
+        mixer: tuple[_Norms, float, bool] | tuple[_DeltaNet, tuple[_Array, _Array]],
         feed_forward: FeedForward | None,
         norms: _Norms,
-        head_norms: _Norms,
         multiplier: float,
-        scale: float,
     ) -> None: ...
 
 def kernels() -> list[str]: ...
@@ -57,17 +58,15 @@ def delta_rule(
     kernel: str,
     projected: _Array,
     rates: _Array,
-    filters: _Array,
-    history: _Array | None,
-    log_decays: _Array,
-    step_biases: _Array,
-    norm: _Norm,
+    steps: _Array,
+    parts: _DeltaNet,
+    history: _Array,
     states: _Array,
     out: _Array,
     threads: int,
 ) -> None: ...
 def decoder_blocks(
-    calls: list[tuple[DecoderBlock, _Array, _Array, _Mask]], x: _Array, angles: _Angles, out: _Array, threads: int
+    calls: list[tuple[DecoderBlock, _Cache]], x: _Array, angles: _Angles, out: _Array, threads: int
 ) -> None: ...
 def encoder_block(
     project: Linear,

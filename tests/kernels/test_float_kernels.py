@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import conv1d, rms_norm, scaled_dot_product_attention, silu, softplus
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
@@ -83,7 +84,9 @@ def test_attention(kernel, tokens, dtype, past, group, width, seen):
         "one row": torch.rand(1, 1, 1, length) < 0.5,
     }.get(seen)
     arguments = split(qkv, 2, width)[0], keys.double(), values.double(), mask
-    expected = scaled_dot_product_attention(*arguments, is_causal=seen == "causal", scale=0.3, enable_gqa=True)
+    if seen == "causal":
+        arguments = *arguments[:3], causal_lower_right(qkv.shape[1], keys.shape[2])
+    expected = scaled_dot_product_attention(*arguments, scale=0.3, enable_gqa=True)
     actual = float_ops.attention(kernel, qkv, keys, values, float_ops.AttentionMask(mask, seen == "causal"), 0.3)
     assert_close(actual, expected.transpose(1, 2).flatten(2))
 
@@ -152,7 +155,9 @@ def test_the_delta_rule(kernel, tokens, group, key_width, width, taps):
     mixed, last_states = torch_recurrent_gated_delta_rule(*arguments, **options)
     expected = rms_norm(mixed, (width,), norm.weight, norm.epsilon).flatten(2) * silu(gates)
 
-    actual = float_ops.delta_rule(kernel, projected, rates, weights, history, states)
+    last_inputs, cache = torch.cat([history, inputs.mT], 2)[..., -taps:], float_ops.DeltaNetCache(history, states)
+    actual = float_ops.delta_rule(kernel, projected, *rates.chunk(2, 2), weights, cache)
+    assert torch.equal(history, last_inputs)
     torch.testing.assert_close(actual, expected, atol=2e-4, rtol=1e-4)
     assert_close(states, last_states)
 

@@ -20,7 +20,8 @@ from octavo.runtime.load import assemble, open_checkpoint
 from octavo.runtime.screening import Screen, Selection
 
 IDS = torch.cat([tiny.token_ids(21, seed) for seed in range(3)])
-STACKED = [name for name in tiny.DECODERS if not name.startswith(("gemma3", "qwen3_5"))]
+STACKED = [name for name in tiny.DECODERS if not name.startswith("gemma3")]
+STACKED += [name for name in tiny.WRAPPERS if name.startswith("qwen3_5")]
 
 
 def tokens(model, fast=True, ids=IDS, padded=True, **options):
@@ -60,7 +61,16 @@ def spy(monkeypatch):
 def test_a_short_text_has_exactly_the_same_logits(quantized, spy, model_type, padded):
     model, steps = octavo.load(quantized(model_type)), spy(DecoderStack, "__call__")
     assert torch.equal(logits(model, True, padded=padded), logits(model, False, padded=padded))
-    assert len(steps) == (15 if model_type in STACKED else 0)
+    assert sum(step.shape[1] == 1 for step in steps) == (15 if model_type in STACKED else 0)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "granitemoe", "qwen3_5_moe_text"])
+def test_each_chunk_of_a_prompt_is_one_native_call(quantized, spy, monkeypatch, model_type):
+    monkeypatch.setattr(fast_generate, "CHUNK_TOKENS", 1)
+    monkeypatch.setattr(fast_generate, "_MIN_CHUNK_LENGTH", 9)
+    model, steps = octavo.load(quantized(model_type, scheme="w8a16")), spy(DecoderStack, "__call__")
+    assert tiny.error(logits(model, True, padded=False), logits(model, False, padded=False)) < 3e-4
+    assert [step.shape[1] for step in steps] == [9, 9, 3] + [1] * 15
 
 
 @pytest.mark.parametrize("model_type", [*tiny.DECODERS, *tiny.WRAPPERS, *tiny.UNKNOWN])

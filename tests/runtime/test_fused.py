@@ -64,13 +64,13 @@ def test_every_family_generates_the_same(pair, model_type, padded):
 def test_generation_is_fused_throughout(pair, model_type, monkeypatch):
     ours, _ = pair(model_type)
     fused_classes = ["MLP", "Attention", "Experts", "MoE", "SparseMoeBlock", "GatedDeltaNet"]
-    if not model_type.startswith(("gemma3", "qwen3_5")):
+    if not model_type.startswith("gemma3"):
         fused_classes.append("DecoderLayer")
     for kind in {type(module) for module in ours.model.layers.modules()}:
         if kind.__name__.endswith(tuple(fused_classes)):
             monkeypatch.setattr(kind, "forward", None)
     monkeypatch.setattr(DynamicCache, "update", None)
-    assert generated(ours).shape[0] == 12
+    assert generated(ours, padded=not model_type.startswith("qwen3_5")).shape[0] == 12
 
 
 @pytest.mark.parametrize("model_type", ["qwen3", "gemma3_text"])

@@ -18,8 +18,8 @@ from octavo.models import float32
 from octavo.scheme import W8A8, W8A16
 from octavo.util import devices
 
-# The Hessian is computed this many columns at a time, down to its diagonal, which saves nearly half of the work.
-PANEL, GPU_PANEL = 256, 1024
+# The Hessian is computed in panels of this width that end at its diagonal, which saves nearly half of the work.
+PANEL, GPU_PANEL = 128, 1024
 # With fewer tokens than this, rounding and packing a layer costs about as much time as it saves.
 MIN_TOKENS = 4096
 
@@ -55,14 +55,15 @@ def _prescaled(product: Callable[[Tensor], Tensor], factors: Tensor, x: Tensor) 
 
 def add_gram(hessian: Tensor, rows: Tensor) -> None:
     """Add rowsᵀ rows to the upper triangle. Both sides round alike, so the sum stays positive semi-definite."""
-    channels, integers = rows.T.contiguous(), _int8_is_faster()
+    channels = rows.T.contiguous()
+    packed = packing.pack(rtn.quantize(channels, W8A8, torch.float32)) if _int8_is_faster() else None
     for start in range(0, len(channels), PANEL):
-        above, panel = channels[: start + PANEL], channels[start : start + PANEL]
-        if integers:
-            product = matmul.linear(above, packing.pack(rtn.quantize(panel, W8A8, torch.float32)))
+        panel = channels[start : start + PANEL]
+        if packed:
+            product = matmul.linear(panel, packing.rows_from(packed, start))
         else:
-            product = float32.linear(above, panel)
-        hessian[: start + PANEL, start : start + PANEL] += product
+            product = float32.linear(panel, channels[start:])
+        hessian[start : start + PANEL, start:] += product
 
 
 def add_gram_on_gpu(hessian: Tensor, rows: Tensor) -> None:

@@ -135,8 +135,9 @@ class Schedule:
             inputs, outputs = upcoming, feed.new_store(self._scratch("outputs"))
             if index + world.size <= last:
                 upcoming = feed.receive(work.activations(index + world.size), world, after=inputs)
-            # Later ranks wait for this block's outputs, so its experts should come from memory and not from disk.
-            self._reader.submit(read_ahead, [job.original.store[key] for key in job.block_keys[index]])
+            if job.expert_groups(index):
+                # Later ranks wait for this block's outputs, so streamed experts should come from the system's cache.
+                self._reader.submit(read_ahead, [job.original.store[key] for key in job.block_keys[index]])
             yield index, BlockSamples(feed, index, inputs, outputs, Sender(world) if index < last else None)
             inputs.path.unlink(missing_ok=True)
 

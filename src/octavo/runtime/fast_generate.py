@@ -5,6 +5,7 @@ is one native call, and the head is screened. Each of these is left out wherever
 The number of threads also follows the cores that are free.
 """
 
+from collections.abc import Iterator
 from contextvars import ContextVar, copy_context
 from copy import copy
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, GenerationConfig, LogitsProcessorList
 from transformers.generation import GenerationMode
+from transformers.modeling_outputs import MoeModelOutputWithPast
 
 from octavo import _native
 from octavo.models.model import Model
@@ -40,12 +42,12 @@ class _Request:
     """One call of `generate`."""
 
     model: Any
+    may_screen: bool
     caller_has_cache: bool
     cache: Any = None  # if `generate` made it, and the prompt is only text
     may_chunk: bool = False
     stack: DecoderStack | None = None
-    # The class of the decoder's output and its field for the cache, once the prompt has gone through.
-    output_form: tuple[type, str] | None = None
+    has_started: bool = False
 
 
 _REQUEST: ContextVar[_Request | None] = ContextVar("request", default=None)
@@ -70,7 +72,7 @@ def install(model: Model, loaded: Any) -> None:
 
 
 def _override_generate(loaded: Any, may_screen: bool) -> Any:
-    loaded.generate, loaded._get_logits_processor = _Generate(loaded, may_screen), _Configure(loaded, may_screen)
+    loaded.generate, loaded._get_logits_processor = _Generate(loaded, may_screen), _Configure(loaded)
     return loaded
 
 
@@ -78,21 +80,27 @@ def is_installed(loaded: nn.Module) -> bool:
     return isinstance(vars(loaded).get("generate"), _Generate)
 
 
-class _Generate(Override):
+class _Lasting(Override):
+    """In `load(...).generate(...)`, the model is gone before the call. `spare` is a copy that shares all its parts."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.spare = copy(module)
+
+
+class _Generate(_Lasting):
     def __init__(self, module: nn.Module, may_screen: bool) -> None:
         super().__init__(module)
-        # In `load(...).generate(...)`, the model is gone before the call. This shallow copy shares all its parts.
-        self.spare, self.may_screen = copy(module), may_screen
+        self.may_screen = may_screen
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.module() or _override_generate(copy(self.spare), self.may_screen)
         # The settings of a request end with this context, and other threads do not see them.
         return copy_context().run(self._generate, model, args, kwargs)
 
-    @staticmethod
-    def _generate(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _generate(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         has_other_loop = len(args) > 2 or any(kwargs.get(name) for name in ("assistant_model", "custom_generate"))
-        _REQUEST.set(None if has_other_loop else _Request(model, cache_of(kwargs) is not None))
+        _REQUEST.set(None if has_other_loop else _Request(model, self.may_screen, cache_of(kwargs) is not None))
         SELECTION.set(None)
         threads = torch.get_num_threads()
         try:
@@ -103,10 +111,6 @@ class _Generate(Override):
 
 class _Configure(Override):
     """`generate` asks for its logits processors last, when its settings are final and its cache exists."""
-
-    def __init__(self, module: nn.Module, may_screen: bool) -> None:
-        super().__init__(module)
-        self.may_screen = may_screen
 
     def __call__(self, *args: Any, **kwargs: Any) -> LogitsProcessorList:
         model, request = self.module(), _REQUEST.get()
@@ -122,39 +126,43 @@ class _Configure(Override):
             request.cache = cache_of(inputs)
         if shows_only_tokens and request.cache is not None:
             request.cache.__class__, request.may_chunk = CompactCache, inputs.get("logits_to_keep") == 1
-        if shows_only_tokens and self.may_screen:
+        if shows_only_tokens and request.may_screen:
             head, prompt = model.get_output_embeddings(), kwargs["encoder_input_ids"]
             selection, processors = token_choice.narrow(processors, bool(config.do_sample), head, prompt)
             SELECTION.set(selection)
         return LogitsProcessorList([*processors, ThreadChooser(torch.get_num_threads())])
 
 
-class _DecoderForward(Override):
+class _DecoderForward(_Lasting):
     """The forward of the model without its head."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__(module)
-        self.spare = copy(module)
 
     @untraced
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         decoder, request = self.module() or self.spare, _REQUEST.get()
         if args or not request or request.cache is None or cache_of(kwargs) is not request.cache:
             return type(decoder).forward(decoder, *args, **kwargs)
-        ids, positions, padding = (kwargs.get(name) for name in ("input_ids", "position_ids", "attention_mask"))
+        positions, padding = kwargs.get("position_ids"), kwargs.get("attention_mask")
         is_plain = _is_text(kwargs) and positions is not None and (padding is None or getattr(padding, "ndim", 0) == 2)
         if not is_plain:
             return type(decoder).forward(decoder, **kwargs)
+        if request.has_started:
+            return _forward(decoder, request.stack, kwargs)
+        request.has_started, request.stack = True, DecoderStack.build(decoder, request.cache)
+        for chunk in _chunks(decoder, kwargs) if request.may_chunk else [kwargs]:
+            output = _forward(decoder, request.stack, chunk)
+        return output
 
-        if not request.output_form:
-            output = _prefill(decoder, kwargs) if request.may_chunk else type(decoder).forward(decoder, **kwargs)
-            request.output_form = type(output), next(name for name in CACHE_ARGUMENTS if name in output)
-            request.stack = DecoderStack.build(decoder, request.cache, len(output.last_hidden_state))
-            return output
-        if not request.stack or ids is None or positions is None or ids.shape[1] != 1:
-            return type(decoder).forward(decoder, **kwargs)
-        kind, cache_field = request.output_form
-        return kind(last_hidden_state=request.stack(ids, positions, padding), **{cache_field: request.cache})
+
+def _forward(decoder: Any, stack: DecoderStack | None, arguments: dict[str, Any]) -> Any:
+    inputs, padding = arguments[_input_name(arguments)], arguments.get("attention_mask")
+    if not stack or not stack.takes(inputs, padding):
+        return type(decoder).forward(decoder, **arguments)
+    # This class has the fields of every supported decoder's output. The cache is the second.
+    return MoeModelOutputWithPast(stack(inputs, arguments["position_ids"], padding), stack.cache)
+
+
+def _input_name(arguments: dict[str, Any]) -> str:
+    return "input_ids" if arguments.get("input_ids") is not None else "inputs_embeds"
 
 
 def _is_text(arguments: dict[str, Any]) -> bool:
@@ -163,9 +171,9 @@ def _is_text(arguments: dict[str, Any]) -> bool:
     return not any(isinstance(value, Tensor) or value for value in others)
 
 
-def _prefill(decoder: Any, arguments: dict[str, Any]) -> Any:
-    """The output for the prompt's last chunk."""
-    name = "input_ids" if arguments.get("input_ids") is not None else "inputs_embeds"
+def _chunks(decoder: Any, arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The arguments for each part of a prompt."""
+    name = _input_name(arguments)
     prompt: Tensor = arguments[name]
     length, padding = prompt.shape[1], arguments.get("attention_mask")
     step = max(_MIN_CHUNK_LENGTH, CHUNK_TOKENS // len(prompt))
@@ -176,5 +184,4 @@ def _prefill(decoder: Any, arguments: dict[str, Any]) -> Any:
         chunk = {name: prompt[:, start:stop], "position_ids": arguments["position_ids"][..., start:stop]}
         if padding is not None:
             chunk["attention_mask"] = padding[:, : padding.shape[1] - length + stop]
-        output = type(decoder).forward(decoder, **arguments | chunk)
-    return output
+        yield arguments | chunk

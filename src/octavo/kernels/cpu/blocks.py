@@ -8,7 +8,15 @@ from torch import Tensor, get_num_threads
 from torch.utils.dlpack import to_dlpack
 
 from octavo import _native
-from octavo.kernels.cpu.float_ops import Angles, AttentionMask, RmsNorm, angle_arrays, norm_pair
+from octavo.kernels.cpu.float_ops import (
+    Angles,
+    AttentionMask,
+    DeltaNet,
+    DeltaNetCache,
+    RmsNorm,
+    angle_arrays,
+    norm_pair,
+)
 from octavo.kernels.cpu.matmul import Linear, Mlps
 
 # These keep pointers to the parameters that they were made from, and so do not see later replacements.
@@ -30,13 +38,36 @@ class LayerNorm(NamedTuple):
     epsilon: float
 
 
-class BlockCall(NamedTuple):
+class AttentionMixer(NamedTuple):
+    head_norms: Sequence[RmsNorm]  # q_norm and k_norm, or empty
+    scale: float
+    is_gated: bool
+
+    def arrays(self) -> tuple[Any, float, bool]:
+        return norm_pair(self.head_norms), float(self.scale), self.is_gated
+
+
+class DeltaNetMixer(NamedTuple):
+    weights: DeltaNet
+    in_proj_b: Tensor
+    in_proj_a: Tensor
+
+    def arrays(self) -> tuple[Any, tuple[Any, Any]]:
+        return self.weights.arrays(), (to_dlpack(self.in_proj_b.contiguous()), to_dlpack(self.in_proj_a.contiguous()))
+
+
+class AttentionCache(NamedTuple):
     """The keys and values have room for the new tokens at their end."""
 
-    block: DecoderBlock
     keys: Tensor
     values: Tensor
     mask: AttentionMask
+
+    def arrays(self) -> tuple[Any, Any, Any]:
+        return to_dlpack(self.keys), to_dlpack(self.values), self.mask.arrays()
+
+
+BlockCall = tuple[DecoderBlock, AttentionCache | DeltaNetCache]
 
 
 def feed_forward(
@@ -56,17 +87,15 @@ def run_feed_forward(layer: FeedForward, x: Tensor) -> Tensor:
 
 
 def decoder_block(
-    qkv_proj: Linear,
-    o_proj: Linear,
+    projections: tuple[Linear, Linear],
+    mixer: AttentionMixer | DeltaNetMixer,
     mlp: FeedForward | None,
     norms: Sequence[RmsNorm],
-    head_norms: Sequence[RmsNorm],
     residual_multiplier: float,
-    scale: float,
 ) -> DecoderBlock:
-    """`norms` come before attention and before the MLP. `head_norms` are q_norm and k_norm, or empty."""
-    layers = qkv_proj.native, o_proj.native, mlp
-    return DecoderBlock(*layers, norm_pair(norms), norm_pair(head_norms), residual_multiplier, scale)
+    """`projections` come before and after the mixer. `norms` come before the first of them, and before the MLP."""
+    layers = projections[0].native, projections[1].native
+    return DecoderBlock(*layers, mixer.arrays(), mlp, norm_pair(norms), residual_multiplier)
 
 
 def run_decoder(calls: Sequence[BlockCall], x: Tensor, angles: Angles) -> Tensor:
@@ -80,7 +109,7 @@ def run_attention_half(call: BlockCall, x: Tensor, angles: Angles) -> Tensor:
 
 
 def _run_decoder(calls: Sequence[BlockCall], x: Tensor, angles: Angles, out: Tensor) -> Tensor:
-    arrays = [(block, to_dlpack(keys), to_dlpack(values), mask.arrays()) for block, keys, values, mask in calls]
+    arrays = [(block, cache.arrays()) for block, cache in calls]
     _native.decoder_blocks(arrays, to_dlpack(x.contiguous()), angle_arrays(angles), to_dlpack(out), get_num_threads())
     return out
 

@@ -18,7 +18,7 @@ class RmsNorm(NamedTuple):
     epsilon: float
 
     def arrays(self) -> tuple[Any, float, float]:
-        return to_dlpack(self.weight), self.offset, self.epsilon
+        return to_dlpack(self.weight), float(self.offset), float(self.epsilon)
 
 
 # The rotary position embedding's cos and sin.
@@ -26,7 +26,7 @@ Angles = tuple[Tensor, Tensor]
 
 
 class AttentionMask(NamedTuple):
-    """As in torch's `scaled_dot_product_attention`. All heads share one boolean mask."""
+    """All heads share one boolean mask. Without one, `causal` hides later keys from the tokens, which are the last."""
 
     mask: Tensor | None
     causal: bool
@@ -42,6 +42,20 @@ class DeltaNet(NamedTuple):
     log_decays: Tensor  # A_log
     step_biases: Tensor  # dt_bias
     norm: RmsNorm
+
+    def arrays(self) -> tuple[Any, Any, Any, Any]:
+        filters = to_dlpack(self.filters.contiguous())
+        return filters, to_dlpack(self.log_decays), to_dlpack(self.step_biases), self.norm.arrays()
+
+
+class DeltaNetCache(NamedTuple):
+    """The kernel updates both in place."""
+
+    history: Tensor  # [batch, channels, taps]
+    states: Tensor  # [batch, heads, key_dim, value_dim]
+
+    def arrays(self) -> tuple[Any, Any]:
+        return to_dlpack(self.history), to_dlpack(self.states)
 
 
 def norm_pair(norms: Sequence[RmsNorm]) -> tuple[Any, Any]:
@@ -94,14 +108,12 @@ def attention(kernel: str, qkv: Tensor, keys: Tensor, values: Tensor, mask: Atte
 
 
 def delta_rule(
-    kernel: str, projected: Tensor, rates: Tensor, weights: DeltaNet, history: Tensor | None, states: Tensor
+    kernel: str, projected: Tensor, rates: Tensor, steps: Tensor, weights: DeltaNet, cache: DeltaNetCache
 ) -> Tensor:
-    """Returns [batch, tokens, heads * head_dim], and updates `states`. `csrc/kernel.h` describes the arguments."""
-    out = projected.new_empty((*projected.shape[:2], states.shape[1] * states.shape[3]))
-    inputs = to_dlpack(projected.contiguous()), to_dlpack(rates.contiguous()), to_dlpack(weights.filters.contiguous())
-    past = None if history is None else to_dlpack(history.contiguous())
-    parameters = to_dlpack(weights.log_decays), to_dlpack(weights.step_biases), weights.norm.arrays()
-    _native.delta_rule(kernel, *inputs, past, *parameters, to_dlpack(states), to_dlpack(out), get_num_threads())
+    """Returns [batch, tokens, heads * head_dim]. `csrc/kernel.h` describes the arguments."""
+    out = projected.new_empty((*projected.shape[:2], cache.states.shape[1] * cache.states.shape[3]))
+    inputs = to_dlpack(projected.contiguous()), to_dlpack(rates.contiguous()), to_dlpack(steps.contiguous())
+    _native.delta_rule(kernel, *inputs, weights.arrays(), *cache.arrays(), to_dlpack(out), get_num_threads())
     return out
 
 

@@ -78,6 +78,12 @@ def set_rows(whole: Packed, start: int, part: Packed) -> None:
     )
 
 
+def rows_from(packed: Packed, start: int) -> Packed:
+    """A view of a weight without a bias or sums of columns. `start` is a multiple of the panel's width."""
+    first, (n, k) = start // packed.scales.shape[2], packed.shape
+    return replace(packed, codes=packed.codes[first:], scales=packed.scales[first:], shape=(n - start, k))
+
+
 def take_rows(packed: Packed, rows: Tensor) -> Tensor:
     """Some output channels, dequantized, without unpacking the others."""
     _, groups, panel = packed.scales.shape

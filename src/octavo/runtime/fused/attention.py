@@ -5,19 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octavo.kernels.cpu import float_ops
+from octavo.kernels.cpu import blocks, float_ops
 from octavo.runtime import kv_cache
-from octavo.runtime.fused.overrides import (
-    CACHE_ARGUMENTS,
-    IGNORED_ARGUMENTS,
-    Fused,
-    cache_of,
-    fused_linear,
-    in_float32,
-    project,
-)
-
-_KNOWN_ARGUMENTS = {"position_embeddings", "attention_mask", *CACHE_ARGUMENTS, *IGNORED_ARGUMENTS}
+from octavo.runtime.fused.overrides import KNOWN_ARGUMENTS, Fused, cache_of, fused_linear, in_float32, project
 
 
 def kernel_takes(config: dict[str, Any], mask: Tensor | None) -> bool:
@@ -31,7 +21,7 @@ class FusedAttention(Fused):
         super().__init__(module)
         names = ["qkv_proj"] if hasattr(module, "qkv_proj") else ["q_proj", "k_proj", "v_proj"]
         self.inputs = [getattr(module, name) for name in names]
-        self.qkv_proj, self.o_proj = fused_linear(*self.inputs), module.o_proj
+        self.in_proj, self.out_proj = fused_linear(*self.inputs), module.o_proj
         self.norms = [module.q_norm, module.k_norm] if hasattr(module, "q_norm") else []
         self.heads, self.kv_heads = module.config.num_attention_heads, module.config.num_key_value_heads
         self.head_dim, self.index, self.config = module.head_dim, module.layer_idx, vars(module.config)
@@ -44,13 +34,34 @@ class FusedAttention(Fused):
     def mask(self, x: Tensor, kwargs: dict[str, Any]) -> float_ops.AttentionMask | None:
         """None if the kernel does not support the call."""
         mask = kwargs.get("attention_mask")
-        if not (kwargs.keys() <= _KNOWN_ARGUMENTS and kernel_takes(self.config, mask) and in_float32(x)):
+        if not (kwargs.keys() <= KNOWN_ARGUMENTS and kernel_takes(self.config, mask) and in_float32(x)):
             return None
         return float_ops.AttentionMask(mask, x.shape[1] > 1 and self.module().is_causal)
+
+    def native(self) -> blocks.AttentionMixer | None:
+        """None if the parameters have been cast."""
+        norms = self.head_norms()
+        is_supported = in_float32(*(norm.weight for norm in norms))
+        return blocks.AttentionMixer(norms, self.module().scaling, self.is_gated) if is_supported else None
+
+    def can_extend(self, cache: Any) -> bool:
+        return kv_cache.can_extend(cache, self.index) and kernel_takes(self.config, None)
 
     def extend(self, cache: Any, x: Tensor) -> tuple[Tensor, Tensor] | None:
         batch, tokens, _ = x.shape
         return kv_cache.extend(cache, self.index, (batch, self.kv_heads, tokens, self.head_dim))
+
+    def cache_for(self, x: Tensor, kwargs: dict[str, Any]) -> blocks.AttentionCache | None:
+        """Makes room for `x`, unless the kernel does not support a block's call with these arguments."""
+        states = (mask := self.mask(x, kwargs)) and self.extend(cache_of(kwargs), x)
+        return blocks.AttentionCache(*states, mask) if mask and states else None
+
+    def next_cache(self, cache: Any, x: Tensor, seen: Tensor | None) -> blocks.AttentionCache:
+        """Makes room for `x` in a cache that `can_extend`. `seen` hides padding, and `x` is then one token."""
+        states = self.extend(cache, x)
+        assert states
+        mask = None if seen is None else seen[..., -states[0].shape[2] :]
+        return blocks.AttentionCache(*states, float_ops.AttentionMask(mask, causal=True))
 
     def run_fused(self, module: Any, /, *args: Any, **kwargs: Any) -> tuple[Tensor, None] | None:
         if args:
@@ -58,7 +69,7 @@ class FusedAttention(Fused):
         x, cache, norms = kwargs.pop("hidden_states"), cache_of(kwargs), self.head_norms()
         if not (mask := self.mask(x, kwargs)) or not in_float32(*(norm.weight for norm in norms)):
             return None
-        qkv, gates = project(self.qkv_proj, self.inputs, x), None
+        qkv, gates = project(self.in_proj, self.inputs, x), None
         if self.is_gated:
             qkv, gates = self._without_gates(qkv)
         extended = self.extend(cache, x)
@@ -66,8 +77,10 @@ class FusedAttention(Fused):
         float_ops.apply_rope(self.kernel, qkv, keys, values, norms, kwargs["position_embeddings"])
         if cache is not None and not extended:
             keys, values = (states.float().contiguous() for states in cache.update(keys, values, self.index))
+            if mask.causal and mask.mask is None:  # A static cache also returns its unused places.
+                keys, values = keys[:, :, : x.shape[1]], values[:, :, : x.shape[1]]
         mixed = float_ops.attention(self.kernel, qkv, keys, values, mask, module.scaling)
-        return self.o_proj(mixed if gates is None else mixed.mul_(gates)), None
+        return self.out_proj(mixed if gates is None else mixed.mul_(gates)), None
 
     def _without_gates(self, projected: Tensor) -> tuple[Tensor, Tensor]:
         width = 2 * self.heads * self.head_dim

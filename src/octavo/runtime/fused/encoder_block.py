@@ -7,12 +7,12 @@ from torch import Tensor
 from octavo.kernels.cpu import blocks, float_ops, matmul, onednn
 from octavo.runtime.fused.attention import kernel_takes
 from octavo.runtime.fused.feed_forward import fused_mlps
-from octavo.runtime.fused.overrides import CACHE_ARGUMENTS, IGNORED_ARGUMENTS, Fused, cache_of, fused_linear, in_float32
+from octavo.runtime.fused.overrides import KNOWN_ARGUMENTS, Fused, cache_of, fused_linear, in_float32
 
 # transformers' copies of the same block.
 BERT_BLOCKS = "BertLayer", "CamembertLayer", "ElectraLayer", "RobertaLayer", "XLMRobertaLayer"
 # A block that is no decoder ignores another encoder's states.
-_KNOWN_ARGUMENTS = {"encoder_attention_mask", *CACHE_ARGUMENTS, *IGNORED_ARGUMENTS}
+_KNOWN_ARGUMENTS = {"encoder_attention_mask", *KNOWN_ARGUMENTS - {"attention_mask"}}
 
 
 class FusedEncoderBlock(Fused):

@@ -26,11 +26,13 @@ def _layers(mlp: Any) -> list[nn.Module]:
     return [*inputs, mlp.down_proj]
 
 
-class FusedMlp(Fused):
+class _WithMlps(Fused):
     def __init__(self, module: nn.Module, mlps: matmul.Mlps) -> None:
         super().__init__(module)
         self.mlps = mlps
 
+
+class FusedMlp(_WithMlps):
     @classmethod
     def build(cls, module: Any) -> Self | None:
         mlps = fused_mlps(getattr(module, "act_fn", None) or module.activation_fn, [_layers(module)])
@@ -43,11 +45,7 @@ class FusedMlp(Fused):
         return None if self.mlps.pairs[0][0].may_use_onednn and onednn.has_enough_rows(x) else self.mlps(x)
 
 
-class FusedExperts(Fused):
-    def __init__(self, module: nn.Module, mlps: matmul.Mlps) -> None:
-        super().__init__(module)
-        self.mlps = mlps
-
+class FusedExperts(_WithMlps):
     @classmethod
     def build(cls, module: Any) -> Self | None:
         if not module.is_plain:

@@ -17,9 +17,9 @@ from octavo.runtime.modules import QuantizedLinear, untraced
 
 # transformers renamed the argument in 5.24.
 CACHE_ARGUMENTS = "cache", "past_key_values", "cache_params"
-# The arguments that every block receives, and that change nothing in a fused one.
-IGNORED_ARGUMENTS = {"position_ids", "use_cache", "return_dict"}
-IGNORED_ARGUMENTS |= {"output_attentions", "output_hidden_states", "output_router_logits"}
+# What a block may receive besides its input, and still run fused. Any other argument might change the result.
+KNOWN_ARGUMENTS = {"position_embeddings", "attention_mask", "position_ids", "use_cache", "return_dict"}
+KNOWN_ARGUMENTS |= {"output_attentions", "output_hidden_states", "output_router_logits", *CACHE_ARGUMENTS}
 
 
 class Override:
