@@ -144,6 +144,7 @@ def assemble(model: Model, tables_on_disk: bool = False) -> PreTrainedModel:
         loaded.generation_config = generation_config(settings)
     loaded.save_pretrained = _refuse_to_save  # type: ignore[method-assign]
     fast_generate.install(model, loaded)
+    pages.release_freed()
     return loaded
 
 

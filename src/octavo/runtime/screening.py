@@ -17,8 +17,8 @@ from octavo.methods import rtn
 from octavo.scheme import W8A16
 from octavo.util import pages
 
-# The copy is made from this many rows at a time. It is a multiple of every kernel's panel.
-_BUILD_ROWS = 512
+# The head is read this many rows at a time. It is a multiple of every kernel's panel.
+_READ_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ class Screen:
     def build(cls, read: Callable[[int, int], Tensor], count: int) -> "Screen":
         """`read` gives a range of the head's `count` rows."""
         errors, whole = torch.empty(count), None
-        for start in range(0, count, _BUILD_ROWS):
-            rows = read(start, min(count, start + _BUILD_ROWS)).float()
+        for start in range(0, count, _READ_ROWS):
+            rows = read(start, min(count, start + _READ_ROWS)).float()
             weight = rtn.quantize(rows, W8A16, torch.float32)
             # The second term covers the 16-bit activations, and float32's rounding in both products.
             slack = math.sqrt(rows.shape[1]) * 2**-15 + rows.shape[1] * 2**-23
@@ -61,8 +61,8 @@ class Screen:
         x = x.contiguous()
         logits = self.approximate(x)
         chosen = float_ops.candidates(logits, self.errors, x, selection.lowered, selection.keep)
-        for start in range(0, len(chosen), _BUILD_ROWS):
-            tokens = chosen[start : start + _BUILD_ROWS]
+        for start in range(0, len(chosen), _READ_ROWS):
+            tokens = chosen[start : start + _READ_ROWS]
             exact = float_ops.linear(self.approximate.parts[0].kernel, x, take(tokens))
             logits.index_copy_(-1, torch.tensor(tokens), exact)
         return logits

@@ -1,5 +1,6 @@
 """Tensors in memory that comes straight from the system, and goes back to it when they are freed."""
 
+import ctypes
 import math
 import mmap
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,12 @@ _CACHE_LINE = 64
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(_mapping(math.prod(shape) * dtype.itemsize), dtype=dtype).view(*shape)
+
+
+def release_freed() -> None:
+    """glibc keeps the gaps that torch's aligned tensors leave in its heap, and seldom reuses them."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _mapping(size: int) -> mmap.mmap:
