@@ -25,21 +25,23 @@ def check(
     kv_cache: str | None = None,
     recipe: Recipe | PathLike | None = None,
     log: PathLike | None = None,
+    engine: str | None = None,
+    driver: str | int | None = None,
 ) -> dict[str, Any]:
-    """Check `checkpoint`, a folder or Hub id. With `gpu`, also whether vLLM will start it there, and on which kernels.
+    """Check `checkpoint`, a folder or Hub id. With `gpu`, also whether `engine` will start it there, and on which kernels.
 
     With `log` alone, read that log of vLLM's instead.
     Returns `ok` and `findings`, among others. Raises `OctavoError` for bad input, but not for a faulty checkpoint.
     """
     if log is not None:
-        if checkpoint or gpu or vllm or kv_cache or recipe or tp != 1:
+        if checkpoint or gpu or vllm or kv_cache or recipe or driver or tp != 1:
             raise OctavoError("--log reads only the log. Check the checkpoint with a second command.")
         return logs.read(log)
     if checkpoint is None:
         raise OctavoError("Give a checkpoint or --log, as in: octavo check CHECKPOINT --gpu NAME")
-    if gpu is None and (tp != 1 or vllm):
-        raise OctavoError("--tp and --vllm are about some hardware. Add --gpu NAME, or --gpu cpu.")
-    deployment = None if gpu is None else target.resolve(gpu, tp, vllm)
+    if gpu is None and (tp != 1 or vllm or engine or driver):
+        raise OctavoError("--tp, --vllm, --engine and --driver are about some hardware. Add --gpu NAME, or --gpu cpu.")
+    deployment = None if gpu is None else target.resolve(gpu, tp, vllm, engine=engine, driver=driver)
     wants_fp8_cache(kv_cache)  # Refuses a bad value before any download.
     try:
         recipe_path = origin = None
@@ -68,7 +70,7 @@ def check(
         report.append(Finding("no-sizes", "unknown", "Its config does not give the sizes that vLLM's rules need."))
     elif info:
         report += compatibility.cache_risk(info, options.fp8_cache)
-    if info:
+    if info and engine != "sglang":
         report += compatibility.sglang_risk(info, for_vllm=deployment is not None)
     return {
         "ok": findings.passed(report),

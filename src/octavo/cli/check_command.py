@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 import octavo
 from octavo.cli import printing
-from octavo.cli.options import GPU_HELP, Json, KvCache, Tp, Vllm, flag
+from octavo.cli.options import GPU_HELP, Driver, Engine, Json, KvCache, Tp, Vllm, arguments, flag
 
 SPEEDS = {
     "faster": "faster than 16 bits, judging by the kind of kernel",
@@ -32,10 +32,13 @@ LOGGED_VALUES = {
 
 
 def check(
+    context: typer.Context,
     checkpoint: Annotated[str | None, Argument(metavar="CHECKPOINT", help="A folder or a Hub id.")] = None,
     gpu: Annotated[str | None, flag("NAME", GPU_HELP)] = None,
     tp: Tp = 1,
     vllm: Vllm = None,
+    engine: Engine = None,
+    driver: Driver = None,
     kv_cache: KvCache = None,
     recipe: Annotated[str | None, flag("FILE", "Check that the checkpoint was made by this recipe.")] = None,
     log: Annotated[str | None, Option("--log", metavar="FILE", help="Diagnose a vLLM log instead.")] = None,
@@ -43,7 +46,7 @@ def check(
 ) -> None:
     """Check that a checkpoint is intact and will start in vLLM, or find out why vLLM failed."""
     with printing.reporting(as_json):
-        result = octavo.check(checkpoint, gpu=gpu, tp=tp, vllm=vllm, kv_cache=kv_cache, recipe=recipe, log=log)
+        result = octavo.check(**arguments(context))
         if as_json:
             printing.print_json(result)
         elif log is not None:

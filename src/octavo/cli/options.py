@@ -14,9 +14,11 @@ def arguments(context: Context) -> dict[str, Any]:
     return {key: value for key, value in context.params.items() if key != "as_json" and value not in (None, (), [])}
 
 
-GPU_HELP = "The hardware to deploy on, such as 3090, A100-40GB, 310P3, cpu or sm89:24GB."
+GPU_HELP = "The hardware to deploy on, such as 3090, A100-40GB, 310P3, 310P3-patched, cpu or sm89:24GB."
 TP_HELP = "The number of devices for tensor parallelism."
 VLLM_HELP = "The version of vLLM. Default: the newest that Octavo knows."
+ENGINE_HELP = "The serving engine to check against. Default: vllm."
+DRIVER_HELP = "The version of NVIDIA's driver there, as nvidia-smi shows it."
 DEVICE_HELP = "Where to compute: auto, cpu or cuda[:N]. Default: auto, which uses a GPU if torch finds one."
 DTYPE_HELP = "The dtype of unquantized tensors: bfloat16, float16 or float32. Default: the model's own."
 COLUMNS_HELP = "The fields of each record to read. Default: those with well-known names."
@@ -32,4 +34,6 @@ Base = Annotated[str | None, flag("MODEL", "The original model. Default: the one
 Report = Annotated[str | None, flag("DIR", "Also write a report, with its plots, to this folder.")]
 Tp = Annotated[int, flag("N", TP_HELP)]
 Vllm = Annotated[str | None, flag("VERSION", VLLM_HELP)]
+Engine = Annotated[str | None, flag("vllm|sglang", ENGINE_HELP)]
+Driver = Annotated[str | None, flag("VERSION", DRIVER_HELP)]
 KvCache = Annotated[str | None, flag("fp8|none", "The KV cache's type. Default: fp8 if the checkpoint has KV scales.")]

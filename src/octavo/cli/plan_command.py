@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 import octavo
 from octavo.cli import printing
-from octavo.cli.options import GPU_HELP, Json, KvCache, Tp, Vllm, arguments, flag
+from octavo.cli.options import GPU_HELP, Driver, Engine, Json, KvCache, Tp, Vllm, arguments, flag
 from octavo.registry import WRITTEN_FORMATS
 from octavo.scheme import SCHEMES
 from octavo.util.progress import console, log
@@ -31,6 +31,8 @@ def plan(
     mtp: Annotated[int, flag("N", "Speculate N tokens with the model's multi-token prediction head.")] = 0,
     language_model_only: Annotated[bool, Option("--language-model-only", help="Leave out the vision tower.")] = False,
     vllm: Vllm = None,
+    engine: Engine = None,
+    driver: Driver = None,
     compose: Annotated[str | None, flag("FILE", "Write a Docker Compose file.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the Compose file if it exists.")] = False,
     as_json: Json = False,

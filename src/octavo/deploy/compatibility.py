@@ -89,10 +89,15 @@ def splits_whole(model: ModelInfo, target: Target) -> bool:
     return not any(is_cut(Case(model, target, False, *entry)) for entry in model.layers)
 
 
-def required_flags(model: ModelInfo, target: Target) -> list[str]:
-    """The flags of `vllm serve` that avoid a fault."""
+def flag_faults(model: ModelInfo, target: Target) -> dict[str, Finding]:
+    """The faults that a flag of the engine's avoids, by that flag with any value, as in "--moe-backend marlin"."""
     cases = [Case(model, target, False, *entry) for entry in model.layers]
-    return [fault.flag for fault in FAULTS if fault.flag and any(map(fault.matches, cases))]
+    matching = ((fault, case) for fault in FAULTS if fault.flag for case in cases if fault.matches(case))
+    return {fault.flag: _finding(fault, case) for fault, case in matching}
+
+
+def required_flags(model: ModelInfo, target: Target) -> dict[str, str | None]:
+    return {flag: value or None for flag, _, value in (text.partition(" ") for text in flag_faults(model, target))}
 
 
 def _tp_choices(model: ModelInfo, target: Target, vision: bool) -> str:

@@ -64,6 +64,8 @@ def plan(
     vllm: str | None = None,
     compose: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
+    engine: str | None = None,
+    driver: str | int | None = None,
 ) -> dict[str, Any]:
     """Plan `model`, a folder, Hub id or config.json, on `tp` devices named `gpu`. No weight is read.
 
@@ -71,7 +73,7 @@ def plan(
     `schemes` has them for the original and each scheme.
     Raises `OctavoError` for bad input; a model that does not fit is a result, not an error.
     """
-    target = resolve(gpu, tp, vllm)
+    target = resolve(gpu, tp, vllm, engine=engine, driver=driver)
     try:
         source, name = _open(model)
         current = model_info.from_config(source, name[0])

@@ -26,6 +26,8 @@ class Options:
     mtp: int = 0  # speculative tokens
     vision: bool = True
     batch_tokens: int | None = None  # None: the server's default
+    requests: int | None = None  # --max-num-seqs
+    memory_fraction: float | None = None  # --gpu-memory-utilization
 
 
 @dataclass(frozen=True)

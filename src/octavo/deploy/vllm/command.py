@@ -51,7 +51,7 @@ def flags(source: Source, model: ModelInfo, target: Target, options: Options, li
         "--kv-cache-memory-bytes": limits.cache_bytes,
     }
     planned |= {flag: str(value) for flag, value in numbers.items() if value}
-    planned |= dict.fromkeys(required_flags(model, target))
+    planned |= required_flags(model, target)
     # vLLM misses some of ModelOpt's ways to declare an FP8 cache, so for those the flag is always given.
     if options.fp8_cache != implies_fp8_cache(model, target) or (model.cache_scales and model.format == "modelopt"):
         dtype = "float16" if model.dtype == "float16" or "--dtype" in planned else "bfloat16"
