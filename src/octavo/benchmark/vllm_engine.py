@@ -16,7 +16,7 @@ from octavo.benchmark.peak_memory import session_peak
 from octavo.deploy import findings, hardware, model_info, target
 from octavo.deploy.hardware import GIB
 from octavo.deploy.plan import wants_fp8_cache
-from octavo.deploy.target import Engine, Target
+from octavo.deploy.target import Installation, Target
 from octavo.deploy.vllm import capacity, command, log_patterns, logs
 from octavo.deploy.vllm.capacity import Options
 from octavo.errors import OctavoError
@@ -52,13 +52,13 @@ class _Candidate:
 
 @dataclass(frozen=True)
 class _Session:
-    engine: Engine
+    engine: Installation
     workload: Workload
     on_cpu: bool
     folder: Path  # for vLLM's logs and results
 
 
-def describe(engine: Engine, extra: list[str], workload: Workload) -> dict[str, Any]:
+def describe(engine: Installation, extra: list[str], workload: Workload) -> dict[str, Any]:
     machine = _target(engine, extra)
     cpu = f"{hardware.cpu_name()}, {len(os.sched_getaffinity(0))} cores"
     return {
@@ -68,11 +68,11 @@ def describe(engine: Engine, extra: list[str], workload: Workload) -> dict[str, 
     }
 
 
-def _target(engine: Engine, extra: list[str]) -> Target:
+def _target(engine: Installation, extra: list[str]) -> Target:
     return target.this_machine(engine, command.number(command.parse(extra), "--tensor-parallel-size") or 1)
 
 
-def run(engine: Engine, extra: list[str], original: Model, checkpoint: Model, speed: Speed) -> None:
+def run(engine: Installation, extra: list[str], original: Model, checkpoint: Model, speed: Speed) -> None:
     """Fill in `speed` run by run. If one model crashes, the other is still measured. `extra` is the user's flags."""
     machine, workload = _target(engine, extra), speed.workload
     on_cpu = machine.hardware.platform == "cpu"

@@ -28,7 +28,7 @@ def check(
     engine: str | None = None,
     driver: str | int | None = None,
 ) -> dict[str, Any]:
-    """Check `checkpoint`, a folder or Hub id. With `gpu`, also whether `engine` will start it there, and on which kernels.
+    """Check `checkpoint`, a folder or Hub id. With `gpu`, also whether it will start there, and on which kernels.
 
     With `log` alone, read that log of vLLM's instead.
     Returns `ok` and `findings`, among others. Raises `OctavoError` for bad input, but not for a faulty checkpoint.
