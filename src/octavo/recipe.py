@@ -36,7 +36,7 @@ Count = Annotated[int, Field(gt=0, lt=2**31)]
 
 TUNING_STEPS = 200
 # The keys that describe the deployment target. They choose other keys' defaults, and change nothing else in the result.
-TARGET_KEYS = "gpu", "tp", "vllm"
+TARGET_KEYS = "gpu", "tp", "vllm", "engine"
 # The keys whose default each preset may choose.
 PRESET_KEYS = {
     "fast": ("samples",),
@@ -86,6 +86,7 @@ class Recipe(BaseModel):
     gpu: str | None = None  # chooses the scheme, format and dtype that are not given
     tp: Count | None = None
     vllm: str | None = None
+    engine: Literal["vllm", "sglang"] | None = None
 
     def __init__(self, **choices: Any) -> None:
         try:
@@ -168,8 +169,8 @@ class Recipe(BaseModel):
             )
         if self.asymmetric and self.static:
             raise OctavoError("--asymmetric has a zero point for each token, and --static one scale for all. Drop one.")
-        if (self.tp or self.vllm) and not self.gpu:
-            raise OctavoError("--tp and --vllm are about some hardware. Add --gpu NAME, or --gpu cpu.")
+        if (self.tp or self.vllm or self.engine) and not self.gpu:
+            raise OctavoError("--tp, --vllm and --engine are about some hardware. Add --gpu NAME, or --gpu cpu.")
         for pattern in self.ignore:
             if pattern.startswith("re:"):
                 try:

@@ -9,6 +9,7 @@ import jinja2
 import yaml
 
 from octavo.card import tables
+from octavo.families import qwen3_reranker
 from octavo.manifest import Manifest
 from octavo.recipe import Recipe, dependent_keys, scheme_of
 from octavo.registry import METHODS
@@ -23,6 +24,8 @@ PLOTS = ERROR_PLOT, SPEED_PLOT = "octavo-error.png", "octavo-speed.png"
 ATTACHED = SOURCE_CARD, *PLOTS
 # The metadata that is copied from the original's card.
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
+# The Hub's names for the libraries of formats that transformers does not load.
+_LIBRARIES = {"gguf": "gguf", "mlx": "mlx", "onnx": "onnx"}
 
 
 class _Titles(dict[str, str]):
@@ -43,7 +46,10 @@ def render(manifest: Manifest, main_scheme: Scheme, source_card: Path) -> str:
     source, recipe = manifest.source, manifest.recipe
     scheme = scheme_of(recipe) if recipe and not manifest.kept_codes else main_scheme
     model = source.name if source.revision else Path(source.name).name
-    metadata = {key: value for key, value in front_matter(source_card).items() if key in _INHERITED}
+    original_metadata = front_matter(source_card)
+    metadata = {key: value for key, value in original_metadata.items() if key in _INHERITED}
+    if library := _library(manifest, original_metadata.get("library_name")):
+        metadata["library_name"] = library
     task = "token-classification" if source.model_class.endswith("TokenClassification") else "text-classification"
     if manifest.kind == "classifier":
         metadata.setdefault("pipeline_tag", task)
@@ -60,6 +66,7 @@ def render(manifest: Manifest, main_scheme: Scheme, source_card: Path) -> str:
         scheme=scheme,
         methods=METHODS,
         commands=_shell_block(*_commands(manifest, original)),
+        vllm_command=shlex.join(["vllm", "serve", "DIR", *_vllm_flags(manifest)]),
         base_flag="" if recipe else " --base ORIGINAL",
         source_card=SOURCE_CARD if source_card.is_file() else None,
         error_plot=ERROR_PLOT,
@@ -67,6 +74,20 @@ def render(manifest: Manifest, main_scheme: Scheme, source_card: Path) -> str:
         tables=tables,
     )
     return text.encode(errors="replace").decode()  # A folder's name need not be UTF-8.
+
+
+def _library(manifest: Manifest, original: object) -> str | None:
+    """The Hub shows code for this library, so it must be one that loads the checkpoint."""
+    if original in manifest.loaders:
+        return str(original)
+    return _LIBRARIES.get(manifest.format) or ("transformers" if "transformers" in manifest.loaders else None)
+
+
+def _vllm_flags(manifest: Manifest) -> list[str]:
+    flags = {} if manifest.kind == "generator" else {"--runner": "pooling"}
+    if qwen3_reranker.is_original(manifest.source.model_type, manifest.source.model_class, manifest.kind):
+        flags |= qwen3_reranker.vllm_flags()
+    return [word for pair in flags.items() for word in pair]
 
 
 @cache

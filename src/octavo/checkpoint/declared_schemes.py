@@ -102,6 +102,12 @@ def group_scheme(group: Mapping[str, Any]) -> Scheme:
     )
 
 
+def reorders_groups(settings: Mapping[str, Any]) -> bool:
+    """Whether a config of compressed-tensors has `actorder: group`, in any of its spellings."""
+    orders = ((group.get("weights") or {}).get("actorder") for group in settings["config_groups"].values())
+    return any(str(order).lower() in ("group", "dynamic", "true") for order in orders)
+
+
 def require_q8_0(model: Gguf, name: str) -> None:
     if (kind := model.main_type) != "Q8_0":
         example = next(key for key, tensor in model.tensors.items() if tensor.type == kind)

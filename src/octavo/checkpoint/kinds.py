@@ -106,8 +106,13 @@ def prefixes(source: Source) -> dict[str, str]:
 
 def max_seq_length(source: Source) -> int | None:
     """The number of tokens at which sentence-transformers truncates a text."""
-    length = read_optional_json(source.folder / "sentence_bert_config.json").get("max_seq_length")
-    return length if isinstance(length, int) and length > 1 else None
+    if not (settings := read_optional_json(source.folder / "sentence_bert_config.json")):
+        return None
+    # Recent releases save it as the tokenizer's limit, which is a huge number where there is none.
+    length = settings.get("max_seq_length") or read_optional_json(source.folder / "tokenizer_config.json").get(
+        "model_max_length"
+    )
+    return length if isinstance(length, int) and 1 < length < 1 << 31 else None
 
 
 def has_dense(source: Source) -> bool:

@@ -75,6 +75,7 @@ def quantize(
     ] = None,
     tp: Annotated[int | None, flag("N", options.TP_HELP, HARDWARE)] = None,
     vllm: Annotated[str | None, flag("VERSION", options.VLLM_HELP, HARDWARE)] = None,
+    engine: Annotated[str | None, flag("vllm|sglang", options.ENGINE_HELP, HARDWARE)] = None,
     verify: Annotated[bool | None, switch("verify", "Reload the result and measure its error. Default: on.")] = None,
     overwrite: Annotated[bool | None, switch("overwrite", options.OVERWRITE_HELP)] = None,
     dry_run: Annotated[bool | None, switch("dry-run", "Only estimate the time, memory, disk space and size.")] = None,

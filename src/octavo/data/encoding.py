@@ -10,19 +10,14 @@ from transformers import PreTrainedTokenizerBase
 from octavo.data import templates
 from octavo.data.chats import Chat, Messages
 from octavo.data.layouts import Attached, Document, Labelled, Passage, Query, TokenIds
+from octavo.families import qwen3_reranker
 
 # Text is cut to this many characters for each token before it is tokenized. A real token has only a few.
 CHARACTERS_PER_TOKEN = 16
 
-# The prompts that Qwen3's embedder and reranker were trained on. They are input formats, so they stay word for word.
-_TASK = "Given a web search query, retrieve relevant passages that answer the query"
-QWEN_QUERY = f"Instruct: {_TASK}\nQuery:"
+# The prompt that Qwen3's embedder was trained on. It is an input format, so it stays word for word.
+QWEN_QUERY = f"Instruct: {qwen3_reranker.TASK}\nQuery:"
 _TASK_IN_PREFIX = re.compile(r"(?<=^Instruct: ).*(?=\nQuery:)")
-_YES_NO_PREFIX = (
-    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
-    'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
-)
-_YES_NO_SUFFIX = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
 
 
 @dataclass(frozen=True)
@@ -126,10 +121,10 @@ class Encoder:
             return [self._text(query.text, query.document)]
         if self.pairs == "joined":
             return [self._text(f"{query.text}\n\n{query.document}")]
-        request = f"<Instruct>: {query.task or _TASK}\n<Query>: {query.text}\n<Document>: {query.document}"
+        request = qwen3_reranker.REQUEST.format(query.task or qwen3_reranker.TASK, query.text, query.document)
         start, middle, end = (
             self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-            for text in (_YES_NO_PREFIX, self._truncate_text(request), _YES_NO_SUFFIX)
+            for text in (qwen3_reranker.PREFIX, self._truncate_text(request), qwen3_reranker.SUFFIX)
         )
         room = self.length - len(start) - len(end)
         # The answer is read at the last token, so if the prompt alone is too long, its start is dropped.

@@ -15,7 +15,9 @@ def scheme(target: Target, model: ModelInfo, blocks: bool = True) -> str:
 
     `blocks` is whether the rest of the recipe allows FP8 in blocks.
     """
-    sm = target.hardware.sm
+    sm, has_experts = target.hardware.sm, any(layer.routed for layer in model.shape.linears)
+    if target.engine == "sglang" and has_experts and (sm < 89 or not model.shape.family.loads_fp8):
+        return W8A16.name  # SGLang refuses w8a8 experts.
     if not model.shape.family.loads_fp8:
         return W8A16.name if sm >= 100 else W8A8.name
     if sm < 89:
@@ -52,9 +54,14 @@ def runs_well(target: Target, model: ModelInfo, stored: Scheme, format: str) -> 
 
 
 def runs_at_full_speed(target: Target, model: ModelInfo) -> bool:
-    """Whether vLLM is known to start it, and to multiply every layer in 8 bits."""
+    """Whether the engine is known to start it, and to multiply every layer in 8 bits."""
     verdict = compatibility.judge(model, target, fp8_cache=False)
-    return bool(findings.starts(verdict.findings)) and {kernel["speed"] for kernel in verdict.kernels} == {"faster"}
+    ignores_a_part = any(finding.id == "zero-points-ignored" for finding in verdict.findings)
+    return (
+        bool(findings.starts(verdict.findings))
+        and not ignores_a_part
+        and {kernel["speed"] for kernel in verdict.kernels} == {"faster"}
+    )
 
 
 def format(hardware: Hardware) -> str:

@@ -11,7 +11,8 @@ from packaging.version import Version
 
 from octavo.deploy.findings import Finding
 from octavo.deploy.model_info import ModelInfo
-from octavo.deploy.rules import CT, RELEASES, Case, Fault, Kernel, Rule, Speed
+from octavo.deploy.rules import CT, Case, Fault, Kernel, Rule, Speed, releases
+from octavo.deploy.sglang import sglang_rules
 from octavo.deploy.shape import split_obstacle
 from octavo.deploy.target import Target
 from octavo.deploy.vllm import block_splits
@@ -19,6 +20,7 @@ from octavo.deploy.vllm.fault_rules import FAULTS
 from octavo.deploy.vllm.kernel_rules import KERNELS
 from octavo.scheme import FP8, SCHEMES, Scheme
 
+RULES = {"vllm": (KERNELS, FAULTS), "sglang": (sglang_rules.KERNELS, sglang_rules.FAULTS)}
 USUAL_TP = range(1, 17)
 
 
@@ -33,16 +35,16 @@ def judge(model: ModelInfo, target: Target, fp8_cache: bool, vision: bool = True
     findings = _model_findings(model, target, vision) + cache_risk(model, fp8_cache)
     if model.foreign:
         return Verdict([*findings, _foreign_scheme(model, target)], [], "unknown")
-    nearest = nearest_known(target)
+    nearest, (kernel_rules, fault_rules) = nearest_known(target), RULES[target.engine]
     faults: dict[Fault, Case] = {}  # each with the first layer that it applies to
     without_rule: dict[Scheme | None, str] = {}
     weights = Counter[Kernel | None]()
     speeds = Counter[Speed]()
     for (layer, scheme), count in model.layers.items():
         case = Case(model, target, fp8_cache, layer, scheme)
-        layer_faults = [fault for fault in FAULTS if fault.matches(case)]
+        layer_faults = [fault for fault in fault_rules if fault.matches(case)]
         faults = dict.fromkeys(layer_faults, case) | faults
-        kernel = next((kernel for kernel in KERNELS if kernel.matches(case)), None)
+        kernel = next((kernel for kernel in kernel_rules if kernel.matches(case)), None)
         if any(fault.level == "error" for fault in layer_faults):
             # No speed is promised for a layer that fails, but it is still worth knowing that a fix would be slow.
             kernel = kernel if kernel and kernel.speed == "slower" else None
@@ -84,16 +86,19 @@ def splits_whole(model: ModelInfo, target: Target) -> bool:
     def is_cut(case: Case) -> bool:
         if case.in_blocks:
             return block_splits.misfits(case) or block_splits.needs_expert_parallel(case)
-        return target.tp > 1 and case.layer.splits_inputs and case.k % (case.group or 1) != 0
+        return case.parts > 1 and case.layer.splits_inputs and case.k % (case.group or 1) != 0
 
     return not any(is_cut(Case(model, target, False, *entry)) for entry in model.layers)
 
 
 def flag_faults(model: ModelInfo, target: Target) -> dict[str, Finding]:
     """The faults that a flag of the engine's avoids, by that flag with any value, as in "--moe-backend marlin"."""
+    # A release that is newer than the rules probably still needs them.
+    target = replace(target, version=min(target.version, nearest_known(target).version))
     cases = [Case(model, target, False, *entry) for entry in model.layers]
-    matching = ((fault, case) for fault in FAULTS if fault.flag for case in cases if fault.matches(case))
-    return {fault.flag: _finding(fault, case) for fault, case in matching}
+    avoidable = [fault for fault in RULES[target.engine][1] if fault.flag]
+    matching = ((fault, case) for fault in avoidable for case in cases if fault.matches(case))
+    return {fault.flag.format(case=case): _finding(fault, case) for fault, case in matching}
 
 
 def required_flags(model: ModelInfo, target: Target) -> dict[str, str | None]:
@@ -106,7 +111,7 @@ def _tp_choices(model: ModelInfo, target: Target, vision: bool) -> str:
 
 def _foreign_scheme(model: ModelInfo, target: Target) -> Finding:
     kind = "this scheme" if model.foreign_bits == 8 else f"{model.foreign_bits}-bit weights"
-    message = f"Octavo has no rules for {kind}, so it gives only the sizes, and no verdict on vLLM's kernels."
+    message = f"Octavo has no rules for {kind}, so it gives only the sizes, and no verdict on {target.title}'s kernels."
     command = f"octavo quantize {shlex.quote(model.source)} -o {_new_name(model.name)} --gpu {gpu_flags(target)}"
     return Finding("foreign-scheme", "unknown", message, "Try it, or make an 8-bit checkpoint.", command)
 
@@ -120,9 +125,9 @@ def _model_findings(model: ModelInfo, target: Target, vision: bool) -> list[Find
     if not model.shape.known:
         message = (
             f"{model.shape.model_type} is not a family that Octavo describes. Its weights and cache are counted "
-            "from the usual keys of a config, so they may be far off, and whether vLLM has it is unknown."
+            f"from the usual keys of a config, so they may be far off, and whether {target.title} has it is unknown."
         )
-        remedy = "Look it up in vLLM's list of supported models."
+        remedy = f"Look it up in {target.title}'s list of supported models."
         findings.append(Finding("unknown-family", "unknown", message, remedy))
     return findings
 
@@ -164,20 +169,25 @@ def cache_command(checkpoint: str, scheme: Scheme | None) -> str:
 
 
 def nearest_known(target: Target) -> Target:
-    oldest, newest = map(Version, RELEASES[target.hardware.platform])
+    oldest, newest = map(Version, releases(target))
     if oldest.release <= target.version.release <= newest.release:
         return target
     return replace(target, version=oldest if target.version < oldest else newest)
 
 
 def _unknown_release(model: ModelInfo, target: Target, nearest: Target, fp8_cache: bool) -> list[Finding]:
-    span = " to ".join(dict.fromkeys(RELEASES[target.hardware.platform]))
-    message = f"The rules for this hardware cover vLLM {span}, so whether it starts on {target.version} is unknown."
+    span = " to ".join(dict.fromkeys(releases(target)))
+    age = "newer" if target.version > nearest.version else "older"
+    message = (
+        f"vLLM {target.version} is {age} than the rules for this hardware, which cover {span}, so whether it starts "
+        "is unknown."
+    )
     # What failed in the nearest release is likely to fail in this one, but that is not known.
+    flagged = flag_faults(model, nearest).values()
     likely = [
         replace(finding, level="unknown", stops=None, message=f"As of vLLM {nearest.version}: {finding.message}")
         for finding in judge(model, nearest, fp8_cache).findings
-        if finding.level == "error" and finding.versions
+        if (finding.level == "error" and finding.versions) or finding in flagged
     ]
     return [Finding("unknown-release", "unknown", message, f"Try it, or use vLLM {nearest.version}."), *likely]
 
@@ -195,7 +205,8 @@ def gpu_flags(target: Target) -> str:
     device = target.hardware
     described = f"sm{device.sm}:{device.memory / 2**30:.0f}GB" if device.name.startswith("SM ") else device.name
     name = "cpu" if device.platform == "cpu" else re.sub(r"\s+", "-", described)
-    return shlex.quote(name) + (f" --tp {target.tp}" if target.tp > 1 else "")
+    flags = [f"--tp {target.tp}"] * (target.tp > 1) + [f"--engine {target.engine}"] * (target.engine != "vllm")
+    return " ".join([shlex.quote(name), *flags])
 
 
 def _finding(fault: Fault, case: Case) -> Finding:

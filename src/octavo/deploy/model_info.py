@@ -1,10 +1,11 @@
 """A checkpoint, real or planned, as the engine's rules and the memory plan see it."""
 
+import fnmatch
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from octavo.checkpoint import kinds, quant_config
+from octavo.checkpoint import declared_schemes, kinds, quant_config
 from octavo.checkpoint.folder import weight_files
 from octavo.checkpoint.header import read_header
 from octavo.checkpoint.source import Source
@@ -12,8 +13,10 @@ from octavo.deploy import declared_layers
 from octavo.deploy.declared_layers import Foreign, Storage
 from octavo.deploy.read_shape import read_shape
 from octavo.deploy.shape import Linear, Shape
+from octavo.deploy.target import Target
 from octavo.errors import OctavoError, UnreadableError
 from octavo.families.family import Family
+from octavo.families.known import REFUSE_FLOAT16
 from octavo.families.layer_names import draft_head
 from octavo.recipe import Kind
 from octavo.scheme import Scheme
@@ -39,6 +42,17 @@ class ModelInfo:
     draft: Storage = None
     method: str = ""  # the config's own word for its kind: ModelOpt's quant_algo, or else the quant_method
     in_config: bool = True  # config.json has the quantization config, and not only a file beside it
+    per_head_cache_scales: bool = False
+    reordered_groups: bool = False  # compressed-tensors' `actorder: group`, whatever order the tensors show
+    lone_mistral_config: bool = False  # it has Mistral's params.json, without the weights that this describes
+
+    def served_dtype(self, target: Target) -> str:
+        """The dtype that vLLM runs it in unless told otherwise, as `_resolve_auto_dtype` in config/model.py has it."""
+        device = target.hardware
+        if device.platform == "310p" or 0 < device.sm < 80:
+            return "float32" if device.sm and self.shape.model_type in REFUSE_FLOAT16 else "float16"
+        wants_float16 = self.dtype == "float16" or (self.dtype == "float32" and self.kind != "generator")
+        return "float16" if wants_float16 and self.shape.model_type not in REFUSE_FLOAT16 else "bfloat16"
 
     @property
     def foreign_bits(self) -> int | None:
@@ -88,6 +102,10 @@ def from_config(source: Source, name: str) -> ModelInfo:
         draft=draft,
         method=method,
         in_config="quantization_config" in source.config,
+        per_head_cache_scales=isinstance(kv := settings.get("kv_cache_scheme"), dict)
+        and kv.get("strategy") == "attn_head",
+        reordered_groups=format == "compressed-tensors" and declared_schemes.reorders_groups(settings),
+        lone_mistral_config="params.json" in source.listed and not fnmatch.filter(source.listed, "consolidated*"),
     )
 
 

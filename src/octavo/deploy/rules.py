@@ -1,4 +1,4 @@
-"""The form of a rule about an engine. The rules are in `vllm/kernel_rules.py` and `vllm/fault_rules.py`."""
+"""The form of a rule about an engine. The rules themselves are in `vllm` and in `sglang`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,14 +9,14 @@ from packaging.version import Version
 from octavo.deploy.findings import Level
 from octavo.deploy.model_info import ModelInfo
 from octavo.deploy.shape import Linear
-from octavo.deploy.target import NEWEST, OLDEST, TESTED, Target
+from octavo.deploy.target import NEWEST, OLDEST, SGLANG, TESTED, Target
 from octavo.scheme import Scheme
 
 # Against the 16-bit model. Weight-only kernels are "smaller": they help small batches, and cost a little in large ones.
 Speed = Literal["faster", "smaller", "slower", "same", "unknown"]
 
-# For each platform, the oldest and the newest release that the rules cover.
-RELEASES = {"cuda": (OLDEST, NEWEST), "cpu": (TESTED, TESTED), "310p": ("0.23.0", NEWEST), "910b": ("0.23.0", NEWEST)}
+# For each platform, the oldest and the newest release of vLLM that the rules cover.
+_RELEASES = {"cuda": (OLDEST, NEWEST), "cpu": (TESTED, TESTED), "310p": ("0.23.0", NEWEST), "910b": ("0.23.0", NEWEST)}
 
 # What a rule can name in `platforms` and in `formats`.
 CUDA, CPU, A310P, A910B = ("cuda",), ("cpu",), ("310p",), ("910b",)
@@ -29,6 +29,19 @@ WITH_FP8 = CT + FP8_FORMAT + MODELOPT
 BUILT_IN = WITH_FP8 + AUTOGPTQ
 # The formats that are for another program than vLLM.
 OTHER_ENGINES = {"gguf": "llama.cpp", "mobilint": "Mobilint's compiler", "mlx": "mlx-lm", "onnx": "ONNX Runtime"}
+
+# Templates for a fault's command and remedy.
+AGAIN = "octavo quantize {original} -o {new} --gpu {gpu}"
+FROM_SOURCE = "octavo quantize {source} -o {new} --gpu {gpu}"
+SYMMETRIC = "octavo quantize {checkpoint} -o {new} --gpu {gpu} --scheme w8a8 --no-asymmetric"
+TO_FORMAT = "octavo convert {checkpoint} -o {new} --format "
+TO_CT = TO_FORMAT + "compressed-tensors"
+ADDED = "`plan` and `serve` add that flag."
+
+
+def releases(target: Target) -> tuple[str, str]:
+    """The oldest and the newest release that the rules cover for this engine and platform."""
+    return (SGLANG, SGLANG) if target.engine == "sglang" else _RELEASES[target.hardware.platform]
 
 
 @dataclass(frozen=True)
@@ -82,13 +95,18 @@ class Case:
         return bool(self.scheme and self.scheme.per_tensor)
 
     @property
+    def parts(self) -> int:
+        """The devices that the layer is divided among."""
+        return self.target.expert_split if self.layer.routed else self.target.tp
+
+    @property
     def n(self) -> int:
         """The outputs on one device. `k` is the inputs."""
-        return self.layer.n // (1 if self.layer.splits_inputs or self.layer.replicated else self.target.tp)
+        return self.layer.n // (1 if self.layer.splits_inputs or self.layer.replicated else self.parts)
 
     @property
     def k(self) -> int:
-        return self.layer.k // (self.target.tp if self.layer.splits_inputs else 1)
+        return self.layer.k // (self.parts if self.layer.splits_inputs else 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,14 +119,16 @@ class Rule:
     routed: bool | None = None
     embedding: bool | None = False  # A quantized embedding is no matmul, so only the rules that say so apply to it.
     when: Callable[[Case], object] = lambda case: True
-    # The range of releases, inclusive. None stands for that end of `RELEASES`.
+    # The range of releases, inclusive. None stands for that end of `releases`.
     first: str | None = None
     last: str | None = None
-    source: str  # a file in vLLM's or vllm-ascend's source, or a report
+    # Files in the engine's source, each with the names that matter there, or a report: `path.py, name; report`.
+    # tools/compare_rules.py finds the rules whose cited code has changed.
+    source: str
     evidence: Literal["ran", "read", "reported"] = "read"
 
     def span(self, target: Target) -> tuple[str, str]:
-        oldest, newest = RELEASES[target.hardware.platform]
+        oldest, newest = releases(target)
         return self.first or oldest, self.last or newest
 
     def matches(self, case: Case) -> bool:
@@ -139,4 +159,4 @@ class Fault(Rule):
     message: str
     remedy: str = ""
     command: str = ""
-    flag: str = ""  # of `vllm serve`, if one avoids the fault. `plan` and `serve` add it.
+    flag: str = ""  # of the engine's, with any value, if one avoids the fault. `plan` and `serve` add it.

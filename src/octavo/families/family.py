@@ -29,7 +29,7 @@ class Family:
     # An encoder has no KV cache and no head.
     encoder: bool = False
     gated_mlp: bool = True
-    # Its activations exceed the range of float16, so vLLM runs it in float32 on a card without bfloat16.
+    # Its activations can exceed the range of float16.
     overflows_float16: bool = False
     # Whether vLLM reads it in FP8.
     loads_fp8: bool = True
@@ -47,8 +47,6 @@ class Family:
     # vLLM's --tool-call-parser and --reasoning-parser.
     tool_parser: str | None = None
     reasoning_parser: str | None = None
-    # vLLM's --hf-overrides for a reranker that is stored as a causal language model.
-    reranker_overrides: Mapping[str, object] = field(default_factory=dict)
     vllm_gaps: tuple[VllmGap, ...] = ()
     # Whether it was looked up in every release of vLLM that the rules cover, or only in the one that is tested.
     vllm_history: bool = True

@@ -10,11 +10,6 @@ from octavo.families.family import Family, VllmGap
 _standard = partial(Family, fused_kernels=True)
 
 _QWEN3 = _standard("Qwen3", tool_parser="hermes", reasoning_parser="qwen3", gguf_architecture="qwen3")
-_QWEN3_RERANKER = {
-    "architectures": ["Qwen3ForSequenceClassification"],
-    "classifier_from_token": ["no", "yes"],
-    "is_original_qwen3_reranker": True,
-}
 _QWEN3_5 = Family(
     "Qwen3.5",
     projector="merger.linear_fc2",
@@ -54,7 +49,7 @@ FAMILIES = {
     "llama": _standard("Llama", tool_parser="llama3_json", gguf_architecture="llama"),
     "mistral": _standard("Mistral", tool_parser="mistral", gguf_architecture="llama"),
     "qwen2": _standard("Qwen2", tool_parser="hermes", gguf_architecture="qwen2"),
-    "qwen3": replace(_QWEN3, instructed_queries=True, reranker_overrides=_QWEN3_RERANKER),
+    "qwen3": replace(_QWEN3, instructed_queries=True),
     "granite": _standard("Granite", tool_parser="granite", gguf_architecture="granite"),
     "gemma3_text": _GEMMA3,
     "phi3": _standard("Phi-3"),
@@ -97,6 +92,8 @@ FP8_IN_SGLANG = CACHE_SCALES_IN_SGLANG | {
     *("granite", "mixtral", "deepseek_v2", "deepseek_v3", "deepseek_v32", "glm4_moe", "minimax_m2"),
     *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_vl_text", "qwen3_5_text", "qwen3_5_moe_text"),
 }
+# vLLM refuses float16 for these language models (`_FLOAT16_NOT_SUPPORTED_MODELS` in its config/model.py).
+REFUSE_FLOAT16 = {"gemma2", "gemma3", "gemma3_text", "glm4", "plamo2", "shieldgemma2"}
 # vLLM has no class for them, and cannot run transformers' own either.
 NOT_IN_VLLM = "distilbert", "mpnet"
 
@@ -135,4 +132,4 @@ def for_planning(model_type: str) -> Family:
     """The facts that a deployment plan needs, for any architecture. If it is not described, `name` is empty."""
     if family := FAMILIES.get(model_type) or _PARTLY_KNOWN.get(model_type):
         return family
-    return replace(_UNKNOWN, overflows_float16=model_type.startswith("gemma"))
+    return replace(_UNKNOWN, overflows_float16=model_type.startswith("gemma") or model_type in REFUSE_FLOAT16)

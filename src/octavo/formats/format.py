@@ -124,6 +124,8 @@ def loader_faults(format: Format, layout: Layout) -> dict[str, str]:
     config = layout.model.skeleton.config
     if config.model_type in NOT_IN_VLLM or (config.is_encoder_decoder and config.model_type != "whisper"):
         faults["vllm"] = "it does not have this architecture"
+    if (family := layout.model.family) and family.encoder:
+        faults["vllm-ascend"] = "it does not find the types of this architecture's attention layers"
     faults["sglang"] = format.sglang_fault(layout)
     return {name: fault for name, fault in faults.items() if fault}
 

@@ -23,7 +23,7 @@ from octavo.scheme import FP8_BLOCK, W8A8, W8A8_ASYMMETRIC, W8A16, Scheme
 
 def target_of(recipe: Recipe) -> Target:
     assert recipe.gpu
-    return resolve(recipe.gpu, recipe.tp or 1, recipe.vllm)
+    return resolve(recipe.gpu, recipe.tp or 1, recipe.vllm, engine=recipe.engine)
 
 
 def choose(recipe: Recipe, source: Source) -> tuple[Recipe, list[str]]:
@@ -88,7 +88,9 @@ def require_start(source: Source, recipe: Recipe, layout: Layout | None = None) 
         return []
     target, cache = target_of(recipe), recipe.kv_cache != "none"
     if not _is_for_vllm(recipe.format):
-        raise VerdictError(f"--gpu is about vLLM, which is not what loads {recipe.format}. Drop --gpu or --format.")
+        raise VerdictError(
+            f"--gpu is about {target.title}, which is not what loads {recipe.format}. Drop --gpu or --format."
+        )
     original = model_info.from_config(source, ORIGINAL)
     planned = model_info.planned(original, "CHECKPOINT", scheme_of(recipe), recipe.format, recipe.dtype)
     planned = replace(planned, cache_scales=cache)
@@ -110,8 +112,8 @@ def require_start(source: Source, recipe: Recipe, layout: Layout | None = None) 
         if recommended != _flags(scheme=recipe.scheme, format=recipe.format):
             errors.append(f"What suits it is {recommended}.")
         raise VerdictError(
-            f"The result would not start on {target}. {' '.join(errors)} To quantize it anyway, drop --gpu, --tp and "
-            f"--vllm, and give {_flags(scheme=recipe.scheme, format=recipe.format, dtype=recipe.dtype)}."
+            f"The result would not start on {target}. {' '.join(errors)} To quantize it anyway, drop --gpu, --tp, "
+            f"--vllm and --engine, and give {_flags(scheme=recipe.scheme, format=recipe.format, dtype=recipe.dtype)}."
         )
     return [f"{finding.message} {finding.remedy}" for finding in findings if finding.level != "note"]
 

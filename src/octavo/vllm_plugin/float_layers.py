@@ -34,8 +34,9 @@ class OctavoHead(UnquantizedEmbeddingMethod):
         operators.announce("The head")
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        logits = torch.ops.octavo.head(x, layer.weight)
-        return logits if bias is None else logits + bias
+        if bias is None:
+            return torch.ops.octavo.head(x, layer.weight)
+        return (torch.ops.octavo.head(x.float(), layer.weight) + bias).to(x.dtype)
 
 
 def _is_supported(attention: Any) -> bool:

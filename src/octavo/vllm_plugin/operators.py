@@ -70,9 +70,10 @@ def register_layer(layer: object) -> int:
 
 
 def linear(x: Tensor, handle: int, bias: Tensor | None) -> Tensor:
+    if bias is not None:  # It is added in float32, so that the result is rounded once.
+        return (linear(x.float(), handle, None) + bias).to(x.dtype)
     # Eager calls skip torch's dispatcher, which takes about as long as a small matmul.
-    out = torch.ops.octavo.linear(x, handle) if torch.compiler.is_compiling() else _LAYERS[handle](x)
-    return out if bias is None else out + bias
+    return torch.ops.octavo.linear(x, handle) if torch.compiler.is_compiling() else _LAYERS[handle](x)
 
 
 # `torch.library.custom_op` would be shorter, but adds several layers of Python to each call.

@@ -12,12 +12,13 @@ def is_refined(case: Case) -> bool:
     """Whether vLLM cuts the experts' blocks into smaller ones that fit, which only its Triton kernel then runs."""
     if not (case.layer.routed and case.model.format in FP8_FORMAT and case.sm >= 89 and case.target.since("0.29.0")):
         return False
-    return _cuts(case, case.target.tp) and gcd(case.group or 1, _width(case) // case.target.tp, _hidden(case)) >= 32
+    fits_smaller = gcd(case.group or 1, _width(case) // case.parts, _hidden(case)) >= 32
+    return case.target.engine == "vllm" and _cuts(case, case.parts) and fits_smaller
 
 
 def needs_expert_parallel(case: Case) -> bool:
     """Whether tensor parallelism would cut the blocks of experts that are fine on one device."""
-    return case.layer.routed and _cuts(case, case.target.tp) and not (_cuts(case, 1) or is_refined(case))
+    return case.layer.routed and _cuts(case, case.parts) and not (_cuts(case, 1) or is_refined(case))
 
 
 def misfits(case: Case) -> bool:

@@ -15,6 +15,7 @@ from octavo.deploy.target import Target
 from octavo.deploy.vllm import capacity
 from octavo.deploy.vllm.capacity import Options
 from octavo.errors import OctavoError
+from octavo.families import qwen3_reranker
 from octavo.util.files import open_text, public_name, read_json
 
 Flags = dict[str, str | None]
@@ -24,6 +25,7 @@ Flags = dict[str, str | None]
 _MARKS = {"<function=": "qwen3_coder", "<tool_call>": "hermes", "[TOOL_CALLS]": "mistral", "ipython": "llama3_json"}
 _SHORT = {"-tp": "--tensor-parallel-size", "-q": "--quantization", "-sc": "--speculative-config"}
 _SHORT["-ep"] = "--enable-expert-parallel"
+_GRANITE_THINKING, _GRANITE_THINKING_SINCE = "granite_thinking_parser", "0.32.0"
 _MAX_TEMPLATE = 1 << 20  # characters
 
 
@@ -40,21 +42,25 @@ def flags(source: Source, model: ModelInfo, target: Target, options: Options, li
     shape = model.shape
     planned: Flags = {"--quantization": "ascend"} if model.format == "ascend" else {}
     if target.hardware.platform == "310p":
-        # Capturing graphs is reported to fail there, with error 507903.
-        planned |= {"--dtype": "float16", "--enforce-eager": None, "--gpu-memory-utilization": "0.9"}
+        planned |= {"--dtype": "float16", **_graphs_on_310p(model), "--gpu-memory-utilization": "0.9"}
         if shape.recurrent:
             planned["--mamba-ssm-cache-dtype"] = "float16"
     numbers = {
         "--tensor-parallel-size": target.tp if target.tp > 1 else None,
+        "--pipeline-parallel-size": target.pp if target.pp > 1 else None,
+        "--data-parallel-size": target.dp if target.dp > 1 else None,
         "--max-model-len": limits.length,
-        "--max-num-seqs": limits.requests,
+        "--max-num-seqs": options.requests or limits.requests,
+        "--gpu-memory-utilization": options.memory_fraction,
         "--kv-cache-memory-bytes": limits.cache_bytes,
     }
     planned |= {flag: str(value) for flag, value in numbers.items() if value}
+    if target.expert_parallel:
+        planned["--enable-expert-parallel"] = None
     planned |= required_flags(model, target)
     # vLLM misses some of ModelOpt's ways to declare an FP8 cache, so for those the flag is always given.
     if options.fp8_cache != implies_fp8_cache(model, target) or (model.cache_scales and model.format == "modelopt"):
-        dtype = "float16" if model.dtype == "float16" or "--dtype" in planned else "bfloat16"
+        dtype = planned.get("--dtype") or model.served_dtype(target)
         planned["--kv-cache-dtype"] = "fp8" if options.fp8_cache else dtype
     wanted, default = capacity.prefix_caching(shape, target, options), not shape.recurrent or target.since("0.28.0")
     if shape.layers and wanted != default:
@@ -64,7 +70,7 @@ def flags(source: Source, model: ModelInfo, target: Target, options: Options, li
         planned |= {"--language-model-only": None} if target.since("0.17.0") else no_images
     if options.mtp:
         planned["--speculative-config"] = _json({"method": "mtp", "num_speculative_tokens": options.mtp})
-    return planned | (_parsers(source, model) if model.kind == "generator" else _pooling(source, model))
+    return planned | (_parsers(source, model, target) if model.kind == "generator" else _pooling(source, model))
 
 
 def implies_fp8_cache(model: ModelInfo, target: Target) -> bool:
@@ -125,21 +131,47 @@ def _json(value: object) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
+def _graphs_on_310p(model: ModelInfo) -> Flags:
+    """vllm-ascend's guide captures a few sizes, in decoding only. With w8a16, that is reported to fail."""
+    if any(scheme and scheme.weight_only for _, scheme in model.layers):
+        return {"--enforce-eager": None}
+    graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 2, 4, 8, 16, 32]}
+    return {"--compilation-config": _json(graphs)}
+
+
 def _pooling(source: Source, model: ModelInfo) -> Flags:
-    overrides = model.shape.family.reranker_overrides
-    if model.kind == "reranker" and overrides and named_architecture(source).endswith("ForCausalLM"):
-        return {"--runner": "pooling", "--hf-overrides": _json(overrides)}
-    return {"--runner": "pooling"}
-
-
-def _parsers(source: Source, model: ModelInfo) -> Flags:
-    template, flags = _template(source), Flags()
-    if tools := _tool_parser(model.shape, template):
-        flags |= {"--enable-auto-tool-choice": None, "--tool-call-parser": tools}
-    thinks = template is None or re.search(r"enable_thinking|assistant(\\n|\n)<think>", template)
-    if thinks and (reasoning := model.shape.family.reasoning_parser):
-        flags["--reasoning-parser"] = reasoning
+    flags: Flags = {"--runner": "pooling"}
+    if qwen3_reranker.is_original(model.shape.model_type, named_architecture(source), model.kind):
+        flags |= qwen3_reranker.vllm_flags()
     return flags
+
+
+def _parsers(source: Source, model: ModelInfo, target: Target) -> Flags:
+    flags = Flags()
+    if tools := tool_parser(source, model):
+        flags |= {"--enable-auto-tool-choice": None, "--tool-call-parser": tools}
+    if reasoning := reasoning_parser(source, model):
+        # DeepSeek-R1's parser reads the same tags, and every release has it.
+        is_new = reasoning == _GRANITE_THINKING and not target.since(_GRANITE_THINKING_SINCE)
+        flags["--reasoning-parser"] = "deepseek_r1" if is_new else reasoning
+    return flags
+
+
+def tool_parser(source: Source, model: ModelInfo) -> str | None:
+    return _tool_parser(model.shape, _template(source))
+
+
+def reasoning_parser(source: Source, model: ModelInfo) -> str | None:
+    """Fine-tunes of families that do not think, such as QwQ and the distillations of R1, show it in their template."""
+    template, family = _template(source), model.shape.family
+    if template is None:
+        return family.reasoning_parser
+    opens_thought = "<think>" in template.rpartition("add_generation_prompt")[2]
+    if family.reasoning_parser:
+        return family.reasoning_parser if opens_thought or "enable_thinking" in template else None
+    if not (opens_thought and family.tool_parser):
+        return None
+    return _GRANITE_THINKING if family.tool_parser == "granite" else "deepseek_r1"
 
 
 def _tool_parser(shape: Shape, template: str | None) -> str | None:

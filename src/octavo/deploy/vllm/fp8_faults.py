@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from octavo.deploy.rules import CPU, CT, CUDA, FP8_FORMAT, MODELOPT, WITH_FP8, Case, Fault
+from octavo.deploy.rules import ADDED, CPU, CT, CUDA, FP8_FORMAT, FROM_SOURCE, MODELOPT, TO_CT, WITH_FP8, Case, Fault
 from octavo.deploy.vllm.block_splits import misfits, needs_expert_parallel
 from octavo.deploy.vllm.kernel_rules import ada_is_weight_only, has_amx, reads_mxfp8, unread_scales, uses_plugin
 from octavo.scheme import FP8, FP8A16, W8A8, W8A16
@@ -10,12 +10,11 @@ from octavo.scheme import FP8, FP8A16, W8A8, W8A16
 PLUGIN = "Install Octavo into vLLM's environment, and leave its plugin on."
 
 _Q = "model_executor/layers/quantization"
-_KERNELS = "model_executor/kernels/linear/__init__.py"
-_FOR_GPU = "octavo quantize {source} -o {new} --gpu {gpu}"
-_TO_INT8, _TO_FP8 = _FOR_GPU + " --scheme w8a8", _FOR_GPU + " --scheme fp8"
-_TO_CT = "octavo convert {checkpoint} -o {new} --format compressed-tensors"
+_KERNELS = "model_executor/kernels/linear/__init__.py, _POSSIBLE_FP8_KERNELS, _POSSIBLE_FP8_BLOCK_KERNELS"
+_BLOCKS = f"{_Q}/utils/fp8_utils.py, validate_fp8_block_shape, validate_fp8_block_shape_moe"
+_CAPABILITIES = "; ".join(f"{_Q}/{name}.py, get_min_capability" for name in ("fp8", "fbgemm_fp8", "modelopt"))
+_TO_INT8, _TO_FP8 = FROM_SOURCE + " --scheme w8a8", FROM_SOURCE + " --scheme fp8"
 _CONVERT = "Convert it, which keeps every code."
-_ADDED = "`plan` and `serve` add that flag."
 _MIXED, _FBGEMM = "mixed_precision", "fbgemm_fp8"
 _LATER_ALGORITHMS = "fp8_per_channel_per_token", "fp8_pb_wo"
 
@@ -25,9 +24,9 @@ def _needs_card(
 ) -> Fault:
     return Fault(
         id="fp8-needs-card", platforms=CUDA, formats=formats, schemes=(FP8, FP8A16), first=first, last=last,
-        when=lambda c: 75 <= c.sm < sm and when(c), source=f"{_Q}, get_min_capability",
+        when=lambda c: 75 <= c.sm < sm and when(c), source=_CAPABILITIES,
         message=f"vLLM {{version}} refuses {{case.scheme}} in this layout below compute capability {sm / 10}.",
-        remedy="Use the scheme that this card computes in.", command=_FOR_GPU,
+        remedy="Use the scheme that this card computes in.", command=FROM_SOURCE,
     )  # fmt: skip
 
 
@@ -57,20 +56,21 @@ def _unread_modelopt(case: Case) -> bool:
 FP8_FAULTS = (
     # Blocks
     Fault(id="block-split", platforms=CUDA + CPU, formats=WITH_FP8, when=lambda c: misfits(c) and c.target.tp > 1,
-          source=f"{_Q}/utils/fp8_utils.py",
+          source=_BLOCKS,
           message="At --tp {case.target.tp}, a device's share of {case.layer.name} is no whole number of blocks of "
                   "{case.group}.", remedy="Use {splits}, or per-channel scales.", command=_TO_FP8),
     Fault(id="block-split", platforms=CUDA + CPU, formats=WITH_FP8, when=lambda c: misfits(c) and c.target.tp == 1,
-          source=f"{_Q}/utils/fp8_utils.py",
+          source=_BLOCKS,
           message="Blocks of {case.group} do not divide the widths of {case.layer.name}.",
           remedy="Use per-channel scales.", command=_TO_FP8),
     Fault(id="expert-parallel", level="warning", platforms=CUDA + CPU, formats=WITH_FP8, when=needs_expert_parallel,
-          source=f"{_Q}/utils/fp8_utils.py", flag="--enable-expert-parallel",
+          source=_BLOCKS, flag="--enable-expert-parallel",
           message="--tp {case.target.tp} would cut the experts' blocks of {case.group}, so vLLM starts only with "
                   "--enable-expert-parallel, which keeps each expert on one device.",
-          remedy=_ADDED + " Without it, use {splits}."),
+          remedy=ADDED + " Without it, use {splits}."),
     Fault(id="scales-rounded", level="note", platforms=CUDA, formats=WITH_FP8, schemes=(FP8,), first="0.20.0",
-          when=lambda c: c.sm >= 90 and c.in_usual_blocks, source=f"{_Q}/utils/fp8_utils.py",
+          when=lambda c: c.sm >= 90 and c.in_usual_blocks,
+          source=f"{_Q}/utils/fp8_utils.py, requant_weight_ue8m0_inplace",
           message="Where vLLM uses DeepGEMM, it rounds the weights again as it loads them, unless their scales are "
                   "powers of two.", remedy="If answers suffer, set VLLM_USE_DEEP_GEMM=0."),
 
@@ -103,27 +103,30 @@ FP8_FAULTS = (
 
     # Layouts
     Fault(id="static-experts", platforms=CUDA + CPU, formats=CT, schemes=(FP8,), routed=True, when=unread_scales,
-          source=f"{_Q}/compressed_tensors/compressed_tensors_moe",
+          source=f"{_Q}/compressed_tensors/compressed_tensors_moe/compressed_tensors_moe_w8a8_fp8.py, __init__",
           message="In this format, vLLM needs FP8 experts to have one scale each for weights and inputs, or else "
                   "scales per channel and per token.", remedy="Use the latter.", command=_TO_FP8),
-    Fault(id="modelopt-int8", formats=MODELOPT, schemes=(W8A8, W8A16), source=f"{_Q}/modelopt.py",
+    Fault(id="modelopt-int8", formats=MODELOPT, schemes=(W8A8, W8A16), source=f"{_Q}/modelopt.py, QUANT_ALGOS",
           message="vLLM does not load ModelOpt's INT8, which is for TensorRT-LLM.",
-          remedy="Make a checkpoint for vLLM from it.", command=_FOR_GPU),
+          remedy="Make a checkpoint for vLLM from it.", command=FROM_SOURCE),
     Fault(id="modelopt-layout", platforms=CUDA + CPU, formats=MODELOPT, schemes=(FP8,), when=_unread_modelopt,
-          source=f"{_Q}/modelopt.py; transformers_utils/model_arch_config_convertor.py",
+          source=f"{_Q}/modelopt.py, from_config; "
+                 "transformers_utils/model_arch_config_convertor.py, _normalize_quantization_config",
           message="vLLM cannot load {case.layer.name} in {case.scheme} as ModelOpt declares it here.",
-          remedy=_CONVERT, command=_TO_CT),
-    Fault(id="mxfp8-dtype", platforms=CUDA + CPU, formats=FP8_FORMAT + MODELOPT, source=f"{_Q}/modelopt.py",
+          remedy=_CONVERT, command=TO_CT),
+    Fault(id="mxfp8-dtype", platforms=CUDA + CPU, formats=FP8_FORMAT + MODELOPT,
+          source=f"{_Q}/modelopt.py, get_supported_act_dtypes",
           when=lambda c: c.model.method == "mxfp8" and c.model.dtype == "float16",
           message="vLLM runs this layout of MXFP8 only in bfloat16.", remedy=_CONVERT,
-          command=_TO_CT + " --dtype bfloat16"),
+          command=TO_CT + " --dtype bfloat16"),
     Fault(id="fbgemm-deprecated", level="warning", platforms=CUDA + CPU, formats=FP8_FORMAT, first="0.14.0",
-          when=lambda c: c.model.method == _FBGEMM, source="config/model.py", flag="--allow-deprecated-quantization",
+          when=lambda c: c.model.method == _FBGEMM, source="config/model.py, _verify_quantization",
+          flag="--allow-deprecated-quantization",
           message="vLLM has deprecated fbgemm_fp8, and starts only with --allow-deprecated-quantization.",
-          remedy=f"{_ADDED} For later releases, convert it.", command=_TO_CT),
+          remedy=f"{ADDED} For later releases, convert it.", command=TO_CT),
     Fault(id="fbgemm-experts", platforms=CUDA + CPU, formats=FP8_FORMAT, schemes=(FP8,), routed=True,
-          when=lambda c: c.model.method == _FBGEMM, source=f"{_Q}/fbgemm_fp8.py",
-          message="vLLM has no experts in fbgemm_fp8.", remedy=_CONVERT, command=_TO_CT),
+          when=lambda c: c.model.method == _FBGEMM, source=f"{_Q}/fbgemm_fp8.py, get_quant_method",
+          message="vLLM has no experts in fbgemm_fp8.", remedy=_CONVERT, command=TO_CT),
 
     # CPU
     Fault(id="cpu-fp8-kernel", platforms=CPU, formats=WITH_FP8, schemes=(FP8,), routed=False, source=_KERNELS,

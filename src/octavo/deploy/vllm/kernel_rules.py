@@ -27,6 +27,7 @@ from octavo.scheme import FP8, FP8A16, W8A8, W8A8_ASYMMETRIC, W8A16
 KNOWN_FORMATS = FLOAT, *BUILT_IN, *TORCHAO, *ASCEND, *OTHER_ENGINES
 MARLIN_GROUPS = None, 32, 64, 128
 
+_Q = "model_executor/layers/quantization"
 _MIXED = "model_executor/kernels/linear/mixed_precision"
 _SCALED = "model_executor/kernels/linear/scaled_mm"
 _MX = "model_executor/kernels/linear/mxfp8"
@@ -66,7 +67,7 @@ def ada_is_weight_only(case: Case) -> bool:
 
 
 def humming_first(case: Case) -> bool:
-    """Whether vLLM tries Humming before Marlin. It is not known if Humming refuses per-channel experts."""
+    """Whether vLLM tries Humming before Marlin."""
     return case.sm == 90 and case.target.since("0.32.0")
 
 
@@ -75,7 +76,7 @@ def machete(case: Case) -> bool:
 
 
 def exllama(case: Case) -> bool:
-    return case.model.dtype == "float16" and bool(case.group) and not case.asymmetric
+    return case.model.served_dtype(case.target) == "float16" and bool(case.group) and not case.asymmetric
 
 
 def uses_plugin(case: Case) -> bool:
@@ -127,102 +128,118 @@ def has_amx(case: Case) -> bool:
 # fmt: off
 KERNELS = (
     Kernel(name="float", speed="same", platforms=CUDA, formats=KNOWN_FORMATS, schemes=(None,),
-           when=lambda c: c.sm >= 75, source="platforms/cuda.py"),
+           when=lambda c: c.sm >= 75, source="platforms/cuda.py, supported_dtypes"),
     Kernel(name="float", speed="same", platforms=CPU + NPUS, formats=KNOWN_FORMATS, schemes=(None,),
-           source="platforms"),
+           source="platforms/cpu.py, supported_dtypes"),
 
     # NVIDIA, dense layers
     Kernel(name="CUTLASS int8", speed="faster", platforms=CUDA, formats=CT, schemes=(W8A8,), routed=False,
-           when=lambda c: 75 <= c.sm < 100 and not (c.k % 16 or c.n % 16), source=f"{_SCALED}/cutlass.py"),
+           when=lambda c: 75 <= c.sm < 100 and not (c.k % 16 or c.n % 16),
+           source=f"{_SCALED}/cutlass.py, CutlassInt8ScaledMMLinearKernel"),
+    Kernel(name="Triton int8", speed="unknown", platforms=CUDA, formats=CT, schemes=(W8A8,), routed=False,
+           when=lambda c: c.sm >= 100, source=f"{_SCALED}/triton.py, TritonInt8ScaledMMLinearKernel"),
     Kernel(name="CUTLASS FP8", speed="faster", platforms=CUDA, formats=WITH_FP8, schemes=(FP8,), routed=False,
-           when=lambda c: c.sm >= 89 and not (c.k % 16 or c.n % 16 or c.group), source=f"{_SCALED}/cutlass.py"),
+           when=lambda c: c.sm >= 89 and not (c.k % 16 or c.n % 16 or c.group),
+           source=f"{_SCALED}/cutlass.py, CutlassFP8ScaledMMLinearKernel"),
     Kernel(name="DeepGEMM or CUTLASS block FP8", speed="faster", platforms=CUDA, formats=WITH_FP8, schemes=(FP8,),
-           routed=False, when=lambda c: c.sm >= 90 and c.in_usual_blocks, source=f"{_SCALED}/deep_gemm.py"),
+           routed=False, when=lambda c: c.sm >= 90 and c.in_usual_blocks,
+           source=f"{_SCALED}/deep_gemm.py, is_supported, can_implement"),
     Kernel(name="Triton block FP8", speed="unknown", platforms=CUDA, formats=WITH_FP8, schemes=(FP8,), routed=False,
            when=lambda c: c.sm >= 89 and c.in_blocks, last="0.28.0", source=f"{_SCALED}/triton.py"),
     Kernel(name="FlashInfer MXFP8", speed="faster", platforms=CUDA, formats=WITH_FP8, routed=False,
            when=lambda c: c.sm >= 100 and reads_mxfp8(c) and min(c.n, c.k) >= 128, first="0.20.0",
-           source=f"{_MX}/flashinfer.py"),
+           source=f"{_MX}/flashinfer.py, is_supported, can_implement"),
     Kernel(name="Marlin MXFP8, weight-only", speed="smaller", platforms=CUDA, formats=WITH_FP8, routed=False,
-           when=lambda c: c.microscaled and marlin_fp8(c), first="0.20.0", source=f"{_MX}/marlin.py"),
+           when=lambda c: c.microscaled and marlin_fp8(c), first="0.20.0",
+           source=f"{_MX}/marlin.py, is_supported, can_implement"),
     Kernel(name="Triton", speed="unknown", platforms=CUDA, formats=WITH_FP8, schemes=(W8A8, FP8), routed=False,
-           when=lambda c: c.sm >= (89 if c.base == FP8 else 75) and not c.group, source="_custom_ops.py"),
+           when=lambda c: c.sm >= (89 if c.base == FP8 else 75) and not c.group,
+           source="_custom_ops.py, cutlass_scaled_mm"),
     Kernel(name="Humming", speed="smaller", platforms=CUDA, formats=CT, schemes=(FP8A16,), routed=False,
-           when=lambda c: c.sm == 90, first="0.32.0", source=f"{_SCALED}/humming.py"),
+           when=lambda c: c.sm == 90, first="0.32.0", source=f"{_SCALED}/humming.py, HummingFP8ScaledMMLinearKernel"),
     Kernel(name="Marlin FP8, weight-only", speed="smaller", platforms=CUDA, formats=WITH_FP8, schemes=(FP8, FP8A16),
-           routed=False, when=lambda c: marlin_fp8(c) and not c.microscaled, source=f"{_SCALED}/marlin.py"),
+           routed=False, when=lambda c: marlin_fp8(c) and not c.microscaled,
+           source=f"{_SCALED}/marlin.py, MarlinFP8ScaledMMLinearKernel"),
     Kernel(name="Machete", speed="smaller", platforms=CUDA, formats=PACKED, schemes=(W8A16,), routed=False,
-           when=machete, source=f"{_MIXED}/machete.py"),
+           when=machete, source=f"{_MIXED}/machete.py, MacheteLinearKernel"),
     Kernel(name="Humming", speed="smaller", platforms=CUDA, formats=PACKED, schemes=(W8A16,), routed=False,
-           when=lambda c: c.sm == 90 and c.group in MARLIN_GROUPS, first="0.32.0", source=f"{_MIXED}/humming.py"),
+           when=lambda c: c.sm == 90 and c.group in MARLIN_GROUPS, first="0.32.0",
+           source=f"{_MIXED}/humming.py, HummingLinearKernel"),
     Kernel(name="Marlin", speed="smaller", platforms=CUDA, formats=PACKED, schemes=(W8A16,), routed=False,
-           when=marlin, source=f"{_MIXED}/marlin.py"),
+           when=marlin, source=f"{_MIXED}/marlin.py, MarlinLinearKernel"),
     Kernel(name="Exllama", speed="smaller", platforms=CUDA, formats=CT, schemes=(W8A16,), routed=False,
-           when=lambda c: c.sm >= 75 and exllama(c), source=f"{_MIXED}/exllama.py"),
+           when=lambda c: c.sm >= 75 and exllama(c), source=f"{_MIXED}/exllama.py, ExllamaLinearKernel"),
     Kernel(name="Humming", speed="smaller", platforms=CUDA, formats=CT, schemes=(W8A16,), routed=False,
-           when=lambda c: c.sm >= 75, first="0.23.0", source=f"{_MIXED}/humming.py"),
+           when=lambda c: c.sm >= 75, first="0.23.0", source=f"{_MIXED}/humming.py, HummingLinearKernel"),
     Kernel(name="Triton lookup", speed="smaller", platforms=CUDA, formats=CT, schemes=(W8A16,), embedding=True,
-           first="0.23.0", source="model_executor/layers/quantization/compressed_tensors"),
+           first="0.23.0", source=f"{_Q}/compressed_tensors/compressed_tensors_embedding.py"),
     Kernel(name="torchao, weight-only", speed="smaller", platforms=CUDA, formats=TORCHAO, schemes=(W8A16,),
-           routed=False, when=lambda c: c.sm >= 75, source="model_executor/layers/quantization/torchao.py"),
+           routed=False, when=lambda c: c.sm >= 75, source=f"{_Q}/torchao.py, TorchAOLinearMethod"),
     Kernel(name="torchao FP8", speed="faster", platforms=CUDA, formats=TORCHAO, schemes=(FP8,), routed=False,
-           when=lambda c: c.sm >= 89, source="model_executor/layers/quantization/torchao.py"),
+           when=lambda c: c.sm >= 89, source=f"{_Q}/torchao.py, TorchAOLinearMethod"),
 
     # NVIDIA, experts
     Kernel(name="Triton int8 experts", speed="faster", platforms=CUDA, formats=CT, schemes=(W8A8,), routed=True,
-           when=lambda c: c.sm >= 75, source=f"{_ORACLE}/int8.py"),
+           when=lambda c: c.sm >= 75, source=f"{_ORACLE}/int8.py, _get_priority_backends"),
     Kernel(name="CUTLASS or Triton FP8 experts", speed="faster", platforms=CUDA, formats=WITH_FP8, schemes=(FP8,),
-           routed=True, when=lambda c: c.sm >= 89 and not c.group, source=f"{_ORACLE}/fp8.py"),
+           routed=True, when=lambda c: c.sm >= 89 and not c.group, source=f"{_ORACLE}/fp8.py, _get_priority_backends"),
     Kernel(name="FlashInfer, DeepGEMM or Triton block FP8 experts", speed="faster", platforms=CUDA, formats=WITH_FP8,
            schemes=(FP8,), routed=True, when=lambda c: c.sm >= 90 and c.in_usual_blocks and not is_refined(c),
-           source=f"{_ORACLE}/fp8.py"),
+           source=f"{_ORACLE}/fp8.py, _get_priority_backends"),
     Kernel(name="Triton block FP8 experts", speed="faster", platforms=CUDA, formats=WITH_FP8, schemes=(FP8,),
-           routed=True, when=lambda c: c.sm >= 89 and c.in_usual_blocks, source=f"{_ORACLE}/fp8.py"),
+           routed=True, when=lambda c: c.sm >= 89 and c.in_usual_blocks,
+           source=f"{_ORACLE}/fp8.py, _get_priority_backends"),
     Kernel(name="FlashInfer MXFP8 experts", speed="faster", platforms=CUDA, formats=WITH_FP8, routed=True,
-           when=lambda c: 100 <= c.sm < 110 and reads_mxfp8(c), first="0.18.0", source=f"{_ORACLE}/mxfp8.py"),
+           when=lambda c: 100 <= c.sm < 110 and reads_mxfp8(c), first="0.18.0",
+           source=f"{_ORACLE}/mxfp8.py, select_mxfp8_moe_backend"),
     Kernel(name="Marlin MXFP8 experts, weight-only", speed="smaller", platforms=CUDA, formats=WITH_FP8, routed=True,
-           when=lambda c: c.microscaled and marlin_fp8(c), first="0.20.0", source=f"{_ORACLE}/mxfp8.py"),
+           when=lambda c: c.microscaled and marlin_fp8(c), first="0.20.0",
+           source=f"{_ORACLE}/mxfp8.py, select_mxfp8_moe_backend"),
     Kernel(name="Marlin FP8 experts, weight-only", speed="smaller", platforms=CUDA, formats=WITH_FP8, schemes=(FP8,),
-           routed=True, source=f"{_ORACLE}/fp8.py", when=lambda c: c.sm < 89 and marlin_fp8(c) and not c.microscaled
+           routed=True, source=f"{_ORACLE}/fp8.py, _get_priority_backends",
+           when=lambda c: c.sm < 89 and marlin_fp8(c) and not c.microscaled
            and (c.target.since("0.16.0") or c.model.format in FP8_FORMAT)),
     Kernel(name="Humming or Marlin experts", speed="smaller", platforms=CUDA, formats=PACKED, schemes=(W8A16,),
            routed=True, when=lambda c: c.sm == 90 and c.group and marlin_experts(c) and not c.asymmetric,
-           first="0.32.0", source=f"{_ORACLE}/int_wna16.py"),
+           first="0.32.0", source=f"{_ORACLE}/int_wna16.py, _get_priority_backends"),
     Kernel(name="Marlin experts", speed="smaller", platforms=CUDA, formats=PACKED, schemes=(W8A16,), routed=True,
-           when=lambda c: marlin_experts(c) and not c.asymmetric and (c.group or not humming_first(c)),
-           source=f"{_ORACLE}/int_wna16.py"),
+           when=lambda c: marlin_experts(c) and not c.asymmetric
+           and (c.group or c.model.format in CT or not humming_first(c)),
+           source=f"{_ORACLE}/int_wna16.py, _get_priority_backends"),
     Kernel(name="Triton experts, weight-only", speed="smaller", platforms=CUDA, formats=PACKED, schemes=(W8A16,),
            routed=True, when=lambda c: c.sm >= 75 and c.group and not c.asymmetric,
-           source=f"{_ORACLE}/int_wna16.py"),
+           source=f"{_ORACLE}/int_wna16.py, _get_priority_backends"),
 
     # CPU
     Kernel(name="Octavo", speed="faster", platforms=CPU, embedding=None, when=uses_plugin, evidence="ran",
            source="Octavo's plugin"),
     Kernel(name="oneDNN int8 with AMX", speed="faster", platforms=CPU, formats=CT, schemes=(W8A8,), when=has_amx,
-           source=f"{_SCALED}/cpu.py"),
+           source=f"{_SCALED}/cpu.py, CPUInt8ScaledMMLinearKernel"),
     Kernel(name="oneDNN int8", speed="slower", platforms=CPU, formats=CT, schemes=(W8A8,), routed=False,
-           when=saturates, evidence="ran", source=f"{_SCALED}/cpu.py"),
+           when=saturates, evidence="ran", source=f"{_SCALED}/cpu.py, CPUInt8ScaledMMLinearKernel"),
     Kernel(name="oneDNN int8", speed="unknown", platforms=CPU, formats=CT, schemes=(W8A8,), routed=False,
-           evidence="ran", source=f"{_SCALED}/cpu.py"),
+           evidence="ran", source=f"{_SCALED}/cpu.py, CPUInt8ScaledMMLinearKernel"),
     Kernel(name="AMX block FP8, weight-only", speed="smaller", platforms=CPU, formats=WITH_FP8, schemes=(FP8,),
-           when=lambda c: has_amx(c) and c.in_usual_blocks, source=f"{_SCALED}/cpu.py"),
+           when=lambda c: has_amx(c) and c.in_usual_blocks, source=f"{_SCALED}/cpu.py, CPUFp8BlockScaledMMKernel"),
     Kernel(name="AMX FP8, weight-only", speed="smaller", platforms=CPU, formats=FP8_FORMAT + MODELOPT, schemes=(FP8,),
-           routed=False, when=lambda c: has_amx(c) and c.per_tensor and not c.n % 32, source=f"{_SCALED}/cpu.py"),
+           routed=False, when=lambda c: has_amx(c) and c.per_tensor and not c.n % 32,
+           source=f"{_SCALED}/cpu.py, CPUFp8PerTensorScaledMMLinearKernel"),
     Kernel(name="torch FP8", speed="slower", platforms=CPU, formats=FP8_FORMAT + MODELOPT, schemes=(FP8,), routed=False,
-           when=lambda c: not c.group and c.model.method != "fbgemm_fp8", source=f"{_SCALED}/pytorch.py"),
+           when=lambda c: not c.group and c.model.method != "fbgemm_fp8",
+           source=f"{_SCALED}/pytorch.py, TorchFP8ScaledMMLinearKernel"),
     Kernel(name="torch FP8", speed="slower", platforms=CPU, formats=CT, schemes=(FP8,), routed=False,
-           when=lambda c: not c.group, evidence="ran", source=f"{_SCALED}/pytorch.py"),
+           when=lambda c: not c.group, evidence="ran", source=f"{_SCALED}/pytorch.py, TorchFP8ScaledMMLinearKernel"),
     Kernel(name="torchao", speed="slower", platforms=CPU, formats=TORCHAO, schemes=(W8A8,), routed=False,
-           evidence="ran", source="model_executor/layers/quantization/torchao.py"),
+           evidence="ran", source=f"{_Q}/torchao.py, TorchAOLinearMethod"),
 
     # Ascend
     Kernel(name="npu_quant_matmul", speed="faster", platforms=A310P, formats=ASCEND, schemes=(W8A8,),
-           source="vllm_ascend/_310p/quantization/methods"),
+           source="vllm_ascend/_310p/quantization/methods/__init__.py"),
     Kernel(name="weight-only, in a patched runtime", speed="slower", platforms=A310P, formats=ASCEND,
            schemes=(W8A16,), routed=False, evidence="reported", source="adeepv/Qwen3.6-27B-W8A16-Ascend310P"),
     Kernel(name="npu_quant_matmul", speed="faster", platforms=A910B, formats=ASCEND + CT, schemes=(W8A8,),
-           source="vllm_ascend/quantization/methods"),
+           source="vllm_ascend/quantization/methods/__init__.py"),
     Kernel(name="npu_weight_quant_batchmatmul", speed="smaller", platforms=A910B, formats=ASCEND, schemes=(W8A16,),
-           routed=False, source="vllm_ascend/quantization/methods"),
+           routed=False, source="vllm_ascend/quantization/methods/__init__.py"),
 )
 # fmt: on

@@ -1,0 +1,1 @@
+"""What Octavo knows of SGLang, all of which was read in its source."""
