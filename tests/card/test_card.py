@@ -131,6 +131,18 @@ def test_the_metadata_is_the_sources(source, out):
     assert (data.license, data.license_name) == ("other", "a: b") and "not verified" not in card(out)
 
 
+@pytest.mark.parametrize(
+    ("theirs", "format", "ours"),
+    [("transformers", "gguf", "gguf"), ("peft", "compressed-tensors", "transformers"), ("vllm", "torchao", "vllm")],
+)
+def test_the_library_is_one_that_loads_the_checkpoint(original, tmp_path, out, theirs, format, ours):
+    source = shutil.copytree(original("llama"), tmp_path / "source")
+    (source / "README.md").write_text(f"---\nlibrary_name: {theirs}\n---\n")
+    octavo.quantize(source, out, Recipe(format=format, smooth=False), verify=False)
+    assert ModelCard.load(out / "README.md").data.library_name == ours
+    assert ("TensorRT-LLM" in card(out)) == (format == "compressed-tensors")
+
+
 @pytest.mark.parametrize("borrowed", [False, True])
 def test_a_folder_that_octavo_did_not_make_is_left_alone(cli, original, quantized, tmp_path, out, borrowed):
     damage.copy(quantized(), out)

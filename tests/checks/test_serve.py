@@ -80,3 +80,14 @@ def test_the_plugin_stands_down(monkeypatch, caplog, version, on_cpu, switch, li
     monkeypatch.setitem(os.environ, "OCTAVO_VLLM_PLUGIN", switch)
     vllm_plugin.register()
     assert [message.startswith("Octavo's kernels are off") for message in caplog.messages] == [True] * lines
+
+
+def test_every_kind_of_parallelism_is_planned(install, quantized, tmp_path):
+    install("vllm-0.35.0", card="NVIDIA L4, 8.9, 23034 MiB")
+    folder = str(quantized("qwen3"))
+    (tmp_path / "flags.yaml").write_text("data-parallel-size: 3\n")
+    own = ["--pipeline-parallel=2", "--config", str(tmp_path / "flags.yaml")]
+    launch = prepare(folder, "::1", None, own, True)
+    assert launch.target.startswith("6 x ") and launch.arguments == ["vllm", "serve", folder, "--host", "::1", *own]
+    with pytest.raises(octavo.OctavoError, match="needs routed experts"):
+        prepare(folder, "::1", None, ["-ep"], True)

@@ -192,7 +192,8 @@ def test_the_rerankers_command_has_the_prompt_that_it_was_trained_on(plan):
     template = ImmutableSandboxedEnvironment().from_string(value(result, "--chat-template"))
     messages = [{"role": "query", "content": "Why {0}?"}, {"role": "document", "content": "{{ 1 }} \\n"}]
     for given in {}, {"instruction": "Find the answer"}:
-        request = f"<Instruct>: {given.get('instruction', qwen3_reranker.TASK)}\n<Query>: Why {{0}}?\n<Document>: {{{{ 1 }}}} \\n"
+        task = given.get("instruction", qwen3_reranker.TASK)
+        request = f"<Instruct>: {task}\n<Query>: Why {{0}}?\n<Document>: {{{{ 1 }}}} \\n"
         assert template.render(messages=messages, **given) == qwen3_reranker.PREFIX + request + qwen3_reranker.SUFFIX
     assert json.loads(value(result, "--hf-overrides"))["classifier_from_token"] == ["no", "yes"]
 

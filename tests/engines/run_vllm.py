@@ -117,7 +117,7 @@ def run(vllm, request):
     if isinstance(prompt, dict):
         answer = {"text": engine.generate(with_media(prompt), vllm.SamplingParams(temperature=0))[0].outputs[0].text}
     elif isinstance(prompt[0], str):
-        answer = {"score": engine.score(*prompt)[0].outputs.score}
+        answer = {"score": engine.score(*prompt, chat_template=request.get("chat_template"))[0].outputs.score}
     elif "classify" in engine.supported_tasks:
         answer = {"probabilities": engine.classify({"prompt_token_ids": prompt})[0].outputs.probs}
     elif "token_classify" in engine.supported_tasks:

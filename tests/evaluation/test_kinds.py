@@ -14,6 +14,8 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM
 
 import octavo
 from octavo import OctavoError, Recipe
+from octavo.checkpoint import kinds
+from octavo.checkpoint.source import locate
 from octavo.data import ranking
 from octavo.data.encoding import QWEN_QUERY, Encoder
 
@@ -122,3 +124,13 @@ def test_the_documented_examples_on_real_weights(tmp_path, monkeypatch):
         names = {}
         exec(code, names)
         assert names["scores"][0] > names["scores"][1] + 0.3
+
+
+@pytest.mark.parametrize(
+    ("own", "limit", "expected"), [({"max_seq_length": 256}, 512, 256), ({"x": 1}, 128, 128), ({"x": 1}, 10**30, None)]
+)
+def test_the_length_at_which_sentence_transformers_truncates(tmp_path, own, limit, expected):
+    source = tiny.save(tmp_path, "bert", auto=AutoModel)
+    (source / "sentence_bert_config.json").write_text(json.dumps(own))
+    (source / "tokenizer_config.json").write_text(json.dumps({"model_max_length": limit}))
+    assert kinds.max_seq_length(locate(source)) == expected

@@ -1,16 +1,20 @@
 """Real vLLM runs our output. Octavo's plugin is off, but where the stock kernels fall short."""
 
+import json
+import re
+import shlex
 from itertools import compress
 
 import own_code
 import pytest
 import tiny
 import torch
-from engine import EXACT, WIDE, WIDE_HYBRID, assert_vllm_agrees, attempt, distance, in_vllm
+from engine import EXACT, WIDE, WIDE_HYBRID, answers, assert_vllm_agrees, attempt, call, distance, in_vllm
 from retrievers import EMBEDDER, RERANKER, SETTINGS, classifier, qwen_embedder
 from transformers import AutoModelForCausalLM, AutoTokenizer, TorchAoConfig
 
 import octavo
+from octavo.families import qwen3_reranker
 
 pytestmark = pytest.mark.engines
 
@@ -126,6 +130,26 @@ def test_a_cross_encoder(tmp_path, out):
     expected = float(octavo.load(out)(**AutoTokenizer.from_pretrained(out)(*pair, return_tensors="pt")).logits)
     (answer,) = in_vllm([out], pair, tmp_path, runner="pooling")
     assert answer["score"] == pytest.approx(expected, abs=0.2)
+
+
+@pytest.mark.full
+def test_the_flags_on_a_qwen3_rerankers_card_give_its_own_scores(tmp_path, out):
+    source = tiny.save(tmp_path / "Qwen3-Reranker", "qwen3", vocab_size=49_152, max_position_embeddings=512, **WIDE)
+    (tokenizer := AutoTokenizer.from_pretrained(tiny.SMOLLM)).save_pretrained(source)
+    octavo.quantize(source, out, octavo.Recipe(scheme="w8a16"), verify=False)
+    words = shlex.split(re.search(r"(?m)^vllm serve .*", (out / "README.md").read_text())[0])
+    flags = dict(zip(words[3::2], words[4::2], strict=True))
+    assert shlex.join(words[3:]) in octavo.plan(out, "H100")["command"]
+
+    pair = ["How do bees make honey?", "Bees turn nectar into honey in the hive."]
+    text = qwen3_reranker.PREFIX + qwen3_reranker.REQUEST.format(qwen3_reranker.TASK, *pair) + qwen3_reranker.SUFFIX
+    logits = tiny.logits(octavo.load(out), tokenizer(text, return_tensors="pt").input_ids)[-1]
+    no, yes = logits[tokenizer.convert_tokens_to_ids(["no", "yes"])]
+    options = {"runner": flags["--runner"], "hf_overrides": json.loads(flags["--hf-overrides"]), "max_model_len": 256}
+    request = {"model": out, "prompt": pair, "plugin": True, "options": options}
+    requests = [request | {"chat_template": flags["--chat-template"]}, request]
+    prompted, bare = (torch.tensor(one["score"]).logit() for one in answers(call("run_vllm.py", requests, tmp_path)))
+    assert abs(prompted - (yes - no)) < 0.05 * logits.std() < abs(bare - (yes - no))
 
 
 @pytest.mark.full

@@ -1,90 +1,89 @@
 """A model's sizes, from its config alone. A key is taken to mean the same in every architecture that has it."""
 
+from dataclasses import replace
+
+from octavo.checkpoint.folder import read_json_or_empty
 from octavo.checkpoint.source import Source
-from octavo.deploy.block_sizes import block_of
-from octavo.deploy.config_sizes import Sizes
-from octavo.deploy.shape import CacheKind, Heads, Recurrent, Shape
+from octavo.deploy import block_kinds, context_length, implied_sizes
+from octavo.deploy.block_sizes import block_of, shared_parameters
+from octavo.deploy.config_sizes import MAX_SIZE, Sizes
+from octavo.deploy.shape import Heads, Recurrent, Shape
 from octavo.errors import OctavoError
-from octavo.families.family import Family
 from octavo.families.known import for_planning
 
-# The entries of `layer_types`, and the characters of Nemotron-H's pattern.
-_CACHE_KINDS: dict[str, CacheKind] = {
-    "sliding_attention": "window",
-    "chunked_attention": "chunk",
-    **dict.fromkeys(("full_attention", "attention", "indexed_attention", "deepseek_sparse_attention", "*"), "full"),
-    **dict.fromkeys(("linear_attention", "mamba", "conv", "M"), "state"),
-}
-# A model with such blocks has only one of attention, Mamba and MLP in each block.
-_MLP_BLOCKS = {"mlp": "dense", "-": "dense", "moe": "sparse", "E": "sparse"}
+SENTENCE_CONFIG = "sentence_bert_config.json"
 
 
 def read_shape(source: Source) -> Shape:
     if source.config.get("is_encoder_decoder"):
         raise OctavoError(
-            f"{source.name} is an encoder-decoder, whose memory and kernels in vLLM Octavo does not model. Use it "
+            f"{source.name} is an encoder-decoder, whose memory and kernels in an engine Octavo does not model. Use it "
             "without --gpu or a plan."
         )
     outer = Sizes(source.name, source.config)
     text = outer.part("text_config").config or source.config
     model_type = str(text.get("model_type") or source.config.get("model_type"))
     family = for_planning(model_type)
-    sizes = Sizes(source.name, {**family.config_defaults, **text})
-    hidden, heads = sizes.need("hidden_size"), sizes.need("num_attention_heads")
+    if model_type in implied_sizes.UNGATED:
+        family = replace(family, gated_mlp=False)
+    sizes = implied_sizes.completed(model_type, Sizes(source.name, {**family.config_defaults, **text}))
+    hidden = sizes.need("hidden_size")
+    heads = 0 if sizes.config.get("attention_free") else sizes.need("num_attention_heads")
     dtypes = (part.get(key) for part in (source.config, text) for key in ("dtype", "torch_dtype"))
-    kv_heads = sizes.get("num_key_value_heads", 1 if text.get("multi_query") else heads)
-    kv = Heads(kv_heads, sizes.get("head_dim", max(hidden // heads, 1)))
+    kv, full_kv = _kv_heads(sizes, hidden, heads) if heads else (Heads(0, 0), Heads(0, 0))
     shape = Shape(
         model_type,
         family,
         known=bool(family.name),
         wrapped=text is not source.config,
         dtype=str(next(filter(None, dtypes), "float32")),
-        context=_context(sizes, family),
+        contexts=context_length.read(sizes, family, _sentence_length(source)),
         hidden=hidden,
         vocabulary=sizes.need("vocab_size"),
         heads=heads,
         kv=kv,
-        full_kv=_full_kv(sizes, kv),
-        window=sizes.get("sliding_window") if text.get("use_sliding_window", True) else 0,
+        full_kv=full_kv,
+        window=sizes.get("sliding_window") if sizes.config.get("use_sliding_window", True) else 0,
         chunk=sizes.get("attention_chunk_size"),
         recurrent=_recurrent(sizes, hidden),
+        experts=sizes.get("num_experts"),
     )
-    if rank := sizes.get("kv_lora_rank"):
+    if (rank := sizes.get("kv_lora_rank")) and sizes.config.get("caches_latent", True):
         shape.latent = rank + sizes.get("qk_rope_head_dim")
     _add_blocks(sizes, shape)
+    shape.unknown_cache = None if family.encoder else block_kinds.unknown_cache(sizes, shape)
+    shape.known &= not shape.unknown_cache
 
     tied = source.config.get("tie_word_embeddings", sizes.config.get("tie_word_embeddings"))
     shape.tied = bool(tied or family.encoder)
-    shape.divided += shape.vocabulary * hidden * (1 if shape.tied else 2)
-    shape.replicated += hidden + (shape.context * hidden if family.encoder else 0)
+    shape.divided += shape.vocabulary * hidden * (1 if shape.tied else 2) + shared_parameters(sizes, shape)
+    shape.replicated += hidden + (sizes.get("max_position_embeddings") * hidden if family.encoder else 0)
     if isinstance(source.config.get("vision_config"), dict):
         shape.vision, shape.vision_heads = _vision(outer.part("vision_config"), hidden)
     if draft_layers := sizes.get("num_nextn_predict_layers"):
-        block = block_of(sizes, shape, 0, "full", _mlp_kind(sizes, -1), shares_kv=False)
+        block = block_of(sizes, shape, 0, ("full",), block_kinds.mlp_kind(sizes, -1), shares_kv=False)
         shape.draft, shape.draft_layers = draft_layers * block.parameters + 2 * hidden * hidden, draft_layers
         shape.draft_block = block.linears
     return shape
 
 
-def _context(sizes: Sizes, family: Family) -> int:
-    """vLLM's default for --max-model-len."""
-    rope = sizes.config.get("rope_parameters") or sizes.config.get("rope_scaling")
-    rope = rope if isinstance(rope, dict) and family.rope_extends_context else {}
-    kind, length = rope.get("rope_type") or rope.get("type"), sizes.get("max_position_embeddings", 2048)
-    if kind in ("longrope", "su"):
-        return sizes.get("original_max_position_embeddings", length)
-    if kind in ("linear", "dynamic") and isinstance(factor := rope.get("factor"), int | float) and 1 < factor < 1e6:
-        return int(length * factor)
-    return length - family.reserved_positions
+def _sentence_length(source: Source) -> int | None:
+    length = read_json_or_empty(source.folder / SENTENCE_CONFIG).get("max_seq_length")
+    return length if isinstance(length, int) and 1 < length <= MAX_SIZE else None
 
 
-def _full_kv(sizes: Sizes, kv: Heads) -> Heads:
-    """Gemma 4 was published with `global_` keys. transformers saves them as overrides for each layer that differs."""
+def _kv_heads(sizes: Sizes, hidden: int, heads: int) -> tuple[Heads, Heads]:
+    """Those of the windowed layers, and those of full attention."""
+    count = sizes.get("num_key_value_heads", 1 if sizes.config.get("multi_query") else heads)
+    width = sizes.get("head_dim", max(hidden // heads, 1))
+    values = 0 if sizes.get("kv_lora_rank") else sizes.get("v_head_dim")
+    windowed = sizes.get("swa_num_key_value_heads", count), sizes.get("swa_head_dim", width)
+    # Gemma 4 was published with `global_` keys. transformers saves them as overrides for each layer that differs.
     overrides = sizes.part("per_layer_config")
     first = overrides.part(next(iter(overrides.config), ""))
-    count = sizes.get("num_global_key_value_heads", kv.count) if sizes.config.get("attention_k_eq_v") else kv.count
-    return Heads(first.get("num_key_value_heads", count), first.get("head_dim", sizes.get("global_head_dim", kv.width)))
+    count = sizes.get("num_global_key_value_heads", count) if sizes.config.get("attention_k_eq_v") else count
+    full = first.get("num_key_value_heads", count), first.get("head_dim", sizes.get("global_head_dim", width))
+    return Heads(*windowed, sizes.get("swa_v_head_dim", values)), Heads(*full, values)
 
 
 def _recurrent(sizes: Sizes, hidden: int) -> Recurrent | None:
@@ -98,75 +97,38 @@ def _recurrent(sizes: Sizes, hidden: int) -> Recurrent | None:
     if (kda := sizes.part("linear_attn_config")).get("num_heads"):
         both = Heads(kda.need("num_heads"), kda.need("head_dim"))
         return Recurrent("KDA", both, both, kda.get("short_conv_kernel_size", 4))
-    if sizes.get("mamba_num_heads") and _listed_types(sizes):
-        count = sizes.get("mamba_num_heads")
-        # Some configs leave the width to be worked out.
-        width = 2 * hidden // count if sizes.config.get("mamba_d_head") == "auto" else sizes.need("mamba_head_dim")
-        keys = Heads(sizes.get("n_groups", 1), sizes.need("ssm_state_size"))
-        state_bytes = 4 if sizes.config.get("mamba_ssm_cache_dtype") == "float32" else 2
-        return Recurrent("Mamba", keys, Heads(count, width), sizes.get("conv_kernel", 4), state_bytes)
+    if sizes.get("mamba1_rank") or (sizes.get("mamba_num_heads") and block_kinds.listed_types(sizes)):
+        return _mamba(sizes, hidden)
     if kernel := sizes.get("conv_L_cache"):
         return Recurrent("convolution", Heads(0, 0), Heads(hidden, 1), kernel)
     return None
 
 
+def _mamba(sizes: Sizes, hidden: int) -> Recurrent:
+    width, kernel = sizes.get("mamba_d_ssm") or sizes.get("expand", 2) * hidden, sizes.get("conv_kernel", 4)
+    state_bytes = 4 if sizes.config.get("mamba_ssm_cache_dtype") == "float32" else 2
+    if sizes.get("mamba1_rank"):
+        return Recurrent("Mamba-1", Heads(0, sizes.need("ssm_state_size")), Heads(width, 1), kernel, state_bytes)
+    count = sizes.get("mamba_num_heads")
+    # Some configs leave the width of a head to be worked out.
+    given = 0 if sizes.config.get("mamba_d_head") == "auto" else sizes.get("mamba_head_dim")
+    keys = Heads(sizes.get("n_groups", 1), sizes.need("ssm_state_size"))
+    return Recurrent("Mamba", keys, Heads(count, given or max(width // count, 1)), kernel, state_bytes)
+
+
 def _add_blocks(sizes: Sizes, shape: Shape) -> None:
-    listed = _listed_types(sizes)
-    count = sizes.get("num_hidden_layers", len(listed)) or sizes.need("num_hidden_layers")
-    one_layer_each = any(entry in _MLP_BLOCKS for entry in listed)
-    shape.known &= all(entry in _CACHE_KINDS or entry in _MLP_BLOCKS for entry in listed)
-    for index in range(count):
-        entry = listed[index % len(listed)] if listed else ""
-        kind = None if entry in _MLP_BLOCKS else _cache_kind(sizes, shape, index, entry)
-        mlp = _MLP_BLOCKS.get(entry) if one_layer_each else _mlp_kind(sizes, index)
-        shares_kv = index >= count - sizes.get("num_kv_shared_layers")
-        block = block_of(sizes, shape, index, kind, mlp, shares_kv)
+    kinds = block_kinds.of_blocks(sizes, shape)
+    for index, (mixers, mlp) in enumerate(kinds):
+        shares_kv = index >= len(kinds) - sizes.get("num_kv_shared_layers")
+        block = block_of(sizes, shape, index, mixers, mlp, shares_kv)
         shape.linears += block.linears
         shape.blocks.append(block.linears)
         shape.divided += block.divided
         shape.replicated += block.replicated
-        shape.indexer_bytes += block.indexer_bytes
-        if kind and not shares_kv and not shape.family.encoder:
-            shape.layers[kind] += 1
-
-
-def _listed_types(sizes: Sizes) -> list[str]:
-    lists = map(sizes.listed, ("layer_types", "layers_block_type", "hybrid_override_pattern"))
-    return [str(entry) for entry in next(filter(None, lists), [])]
-
-
-def _cache_kind(sizes: Sizes, shape: Shape, index: int, entry: str) -> CacheKind:
-    """`entry` is the block's in `layer_types`, or empty in a config from before that key."""
-    if entry:
-        kind = _CACHE_KINDS.get(entry, "full")
-        described = {"full": True, "window": shape.window, "chunk": shape.chunk, "state": shape.recurrent}
-        return kind if described[kind] else "full"
-    if shape.recurrent:
-        # Kimi numbers its blocks from 1.
-        full = index + 1 in sizes.part("linear_attn_config").listed("full_attn_layers")
-        full |= index in sizes.listed("full_attn_idxs")
-        full |= shape.recurrent.name == "DeltaNet" and (index + 1) % sizes.get("full_attention_interval", 4) == 0
-        return "full" if full else "state"
-    period = sizes.get("sliding_window_pattern", sizes.get("no_rope_layer_interval"))
-    if index < sizes.get("max_window_layers") or (period and (index + 1) % period == 0):
-        return "full"
-    if sizes.of_block("hybrid_layer_pattern", index) == 0:
-        return "full"
-    return "window" if shape.window else "chunk" if shape.chunk else "full"
-
-
-def _mlp_kind(sizes: Sizes, index: int) -> str:
-    """An index of -1 stands for the draft head."""
-    dense = (
-        not sizes.get("num_experts")
-        or sizes.config.get("enable_moe_block") is False
-        or 0 <= index < sizes.get("first_k_dense_replace")
-        or (index + 1) % sizes.get("decoder_sparse_step", 1)
-        or index in sizes.listed("mlp_only_layers")
-        or sizes.of_block("mlp_layer_types", index) == "dense"
-        or sizes.of_block("moe_layer_freq", index) == 0
-    )
-    return "dense" if dense else "sparse"
+        if block.indexer_bytes:
+            shape.indexers[index] = block.indexer_bytes
+        if not shares_kv and not shape.family.encoder:
+            shape.cached += [(index, kind) for kind in mixers]
 
 
 def _vision(sizes: Sizes, text_width: int) -> tuple[int, int]:

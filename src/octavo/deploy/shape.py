@@ -41,20 +41,27 @@ class Linear:
 class Heads:
     count: int
     width: int
+    value_width: int = 0  # if it differs from that of the keys
+
+    @property
+    def pair(self) -> int:
+        """The elements of one head's key and value."""
+        return self.width + (self.value_width or self.width)
 
 
 @dataclass(frozen=True)
 class Recurrent:
     """A layer whose state is the last inputs of a convolution, and a matrix for each value head.
 
-    Mamba-2's groups and state size are its key heads and their width. A convolution alone has no keys.
+    "Mamba" is Mamba-2, whose groups and state size are its key heads and their width. Mamba-1 has a state size but no
+    key heads, and a convolution has neither.
     """
 
-    name: Literal["DeltaNet", "KDA", "Mamba", "convolution"]
+    name: Literal["DeltaNet", "KDA", "Mamba", "Mamba-1", "convolution"]
     keys: Heads
     values: Heads
     kernel: int
-    state_bytes: int = 4  # of one element of the matrices
+    state_bytes: int = 4  # of one element of the matrices, in vLLM
 
     @property
     def width(self) -> int:
@@ -64,6 +71,24 @@ class Recurrent:
     def channels(self) -> int:
         return 2 * self.keys.count * self.keys.width + self.width
 
+    def bytes_per_device(self, tp: int, element_bytes: int, draft_tokens: int = 0) -> int:
+        """One layer's state for one request (vLLM's `mamba/mamba_utils.py`). A single group goes to every device."""
+        channels = 2 * ceil(self.keys.count / tp) * self.keys.width + self.width // tp
+        return 2 * channels * (self.kernel - 1 + draft_tokens) + self.width // tp * self.keys.width * element_bytes
+
+
+@dataclass(frozen=True)
+class Context:
+    default: int  # the length that an engine takes unasked
+    limit: int  # the most that it accepts
+
+
+@dataclass(frozen=True)
+class Contexts:
+    vllm: Context
+    older_vllm: Context  # in the releases that apply YaRN's factor
+    sglang: Context
+
 
 @dataclass
 class Shape:
@@ -72,18 +97,21 @@ class Shape:
     known: bool  # If not, its config is read as those of the known families are, and the plan says so.
     wrapped: bool  # in a vision wrapper
     dtype: str
-    context: int
+    contexts: Contexts
     hidden: int
     vocabulary: int
-    heads: int
+    heads: int  # 0 in a model without attention
     kv: Heads
     full_kv: Heads  # in the layers with full attention, which in Gemma 4 differ from the others
     window: int
     chunk: int
     latent: int = 0  # with MLA, the width of what is cached
-    indexer_bytes: int = 0  # with sparse attention, what the indexers of all layers cache for a token
     recurrent: Recurrent | None = None
-    layers: Counter[CacheKind] = field(default_factory=Counter)  # those that have a cache of their own
+    experts: int = 0  # the routed ones of a block
+    unknown_cache: str | None = None  # the part of the config that keeps the cache from being planned
+    # The layers that have a cache of their own, each with the index of its block.
+    cached: list[tuple[int, CacheKind]] = field(default_factory=list)
+    indexers: dict[int, int] = field(default_factory=dict)  # by block, what its sparse indexer caches for a token
     linears: Counter[Linear] = field(default_factory=Counter)  # those that are quantized, and how many of each
     blocks: list[Counter[Linear]] = field(default_factory=list)  # the same layers, block by block
     draft_block: Counter[Linear] = field(default_factory=Counter)
@@ -95,6 +123,19 @@ class Shape:
     vision_heads: int = 0
     draft: int = 0
     draft_layers: int = 0
+
+    @property
+    def context(self) -> int:
+        """The default length in the newest vLLM. `context_length.of` has that of any target."""
+        return self.contexts.vllm.default
+
+    @property
+    def layers(self) -> Counter[CacheKind]:
+        return Counter(kind for _, kind in self.cached)
+
+    @property
+    def indexer_bytes(self) -> int:
+        return sum(self.indexers.values())
 
     @property
     def tables(self) -> tuple[Linear, Linear]:
@@ -110,7 +151,7 @@ def split_obstacle(shape: Shape, tp: int, vision: bool) -> str | None:
     """Why tensor parallelism cannot split the model over this many devices, or None if it can."""
     counts = {"attention heads": shape.heads, "heads of the vision tower": shape.vision_heads if vision else 0}
     for what, kv in ("KV heads", shape.kv), ("KV heads of full attention", shape.full_kv):
-        if tp % kv.count:  # Otherwise each head is copied to the same number of devices.
+        if kv.count and tp % kv.count:  # Otherwise each head is copied to the same number of devices.
             counts[what] = kv.count
     if (mixer := shape.recurrent) and mixer.name == "Mamba":
         # A single group is copied to every device.

@@ -6,7 +6,7 @@ same margin and is not indented, so neither the prefix nor the exception's name 
 
 import keyword
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Literal
 
@@ -15,12 +15,16 @@ from octavo.deploy.vllm.log_lines import Line
 MAX_PROCESSES = 1000
 # A traceback that has had no line for this long was cut off.
 MAX_GAP = 1000
+# These reach from a weight loader back to the model that called it.
+MAX_FRAMES = 4
 
 # Python's heading, an exception group's, rich's and IPython's.
 _HEADING = re.compile(
     r"(\+ Exception Group |╭─+ |(?<!\S)[\w.]++ ++(?=Traceback.{24}$))?Traceback \(most recent call last"
 )
 _FRAME = re.compile(r'File "([^"]++)", line (\d++)(?:, in (\S++))?$|File (\S+):(\d++), in ([\w.<>]++)')
+# IPython shows several lines of a frame, with an arrow at its statement.
+_MARKED_STATEMENT = re.compile(r"-++> \d++ ++(.*)")
 _CHAIN = re.compile(r"During handling of the above|The above exception was the direct cause")
 _EXCEPTION = re.compile(r"(?!(?:DEBUG|INFO|WARNING|ERROR|CRITICAL):)([^\W\d][\w.<>]*+)(?:$|:(?:$| (?! *+\d++%)))")
 # Outside a traceback, only its name shows that a line is an exception.
@@ -28,6 +32,8 @@ _NAMED_EXCEPTION = re.compile(
     r"(?<![\w.'\"`])(?:\w++\.)*+(?:(?:[A-Z]\w*)?(?:Error|Exception): \S|KeyboardInterrupt(?::|$))"
     r"|^[\w.]*\w(?:Error|Exception):?$"
 )
+# The field that pydantic names, which it does not indent.
+_FIELD = re.compile(r"[\w.]++(?:$|  )")
 _IGNORED = re.compile(r"Exception ignored |--- Logging error ---")
 # An exception that nothing caught has one of these as its outermost frame.
 _ENTRY_POINTS = "<module>", "_run_module_as_main", "_bootstrap"
@@ -44,6 +50,11 @@ class Failure:
     severity: Severity = "logged"
     where: str = ""  # the innermost frame
     code: str = ""  # that frame's statement
+    callers: list[str] = field(default_factory=list)  # the frames just before it, each with its statement
+
+    @property
+    def frames(self) -> str:
+        return "\n".join([*self.callers, f"{self.where} {self.code}"]) if self.where else ""
 
 
 @dataclass
@@ -51,6 +62,7 @@ class _Traceback:
     margin: re.Pattern[str]
     failure: Failure
     has_heading: bool
+    is_flush: bool = False  # The latest frame has lost its indentation, and so has its statement.
 
 
 class _Stream:
@@ -83,14 +95,20 @@ class _Stream:
         return True
 
     def close(self) -> None:
-        """Frames with no heading and no exception are a stack that something printed, which is no failure."""
-        if self.open and self.open.has_heading and self.open.failure.severity != "handled":
-            self.failures.append(self.open.failure)
+        """Frames with no heading and no exception are a stack that something printed, unless they end in an assert."""
+        if self.open and self.open.failure.severity != "handled":
+            if self.open.failure.code.startswith("assert "):
+                self.failures.append(replace(self.open.failure, text="AssertionError"))
+            elif self.open.has_heading:
+                self.failures.append(self.open.failure)
         self.open = None
 
     def _severity(self, line: Line) -> Severity:
         if line.level:
             return "logged" if line.level == "ERROR" else "handled"
+        if line.header:
+            # SGLang logs no levels, and its processes end when they say this.
+            return "fatal" if " hit an exception: " in line.text else "logged"
         return self.severity
 
     def _unprefixed(self, line: Line) -> str:
@@ -101,16 +119,20 @@ class _Stream:
         return "" if self.ended and self.ended.margin.fullmatch(f"{line.text} ") else line.text
 
     def _add_frame(self, line: Line, frame: re.Match[str]) -> None:
-        margin = _margin(line.text[: frame.start()].removesuffix("  "))
+        prefix = line.text[: frame.start()]
+        margin = _margin(prefix.removesuffix("  "))
         self.open = self.open or _Traceback(margin, Failure(line.number, "", self._severity(line)), False)
         failure = self.open.failure
         file, number, function = frame.group(1, 2, 3) if frame[1] else frame.group(4, 5, 6)
         if failure.severity == "ignored" and not failure.where and function in _ENTRY_POINTS:
             failure.severity = "fatal"
+        if failure.where:
+            failure.callers = [*failure.callers, f"{failure.where} {failure.code}"][1 - MAX_FRAMES :]
         failure.where = f"{re.split(r'(?:site|dist)-packages/', file)[-1]}:{number}"
         if function:
             failure.where += f", in {function}"
         self.open.margin, failure.line, failure.code = margin, line.number, ""
+        self.open.is_flush = not prefix.endswith("  ")
 
     def _continues(self, line: Line) -> bool:
         margin = self.open.margin.match(line.text) if self.open else None
@@ -122,7 +144,10 @@ class _Stream:
         if name and not keyword.iskeyword(name[1]):
             self._end(self.open, line.number, text)
             return True
-        if text.startswith((" ", "--")):
+        if marked := _MARKED_STATEMENT.match(text):
+            failure.code = marked[1]
+            return True
+        if text.startswith((" ", "--")) or (self.open.is_flush and text and not failure.code):
             failure.code = failure.code or text.strip()
             return True
         if text and not self.open.has_heading:
@@ -130,7 +155,10 @@ class _Stream:
         return False
 
     def _adds_reason(self, line: Line) -> bool:
-        if not (self.ended and self.reasons_left and (text := self._unprefixed(line)).startswith(" ")):
+        if not (self.ended and self.reasons_left):
+            return False
+        text = self._unprefixed(line)
+        if not (text.startswith(" ") or ("validation error" in self.ended.failure.text and _FIELD.match(text))):
             return False
         self.ended.failure.text += f" {text.strip()}"
         self.reasons_left -= 1
@@ -182,7 +210,9 @@ def _announced(line: Line) -> Severity:
     """The severity of a traceback that comes straight after this line."""
     if line.level == "WARNING" or _IGNORED.search(line.text):
         return "ignored"
-    return "logged" if line.level == "ERROR" or "Exception in thread " in line.text else "fatal"
+    # SGLang's header has no level, and it logs a request's error as a line and then a traceback.
+    is_error = line.level == "ERROR" or (line.header and not line.level and re.search("[Ee]rror|xception", line.text))
+    return "logged" if is_error or "Exception in thread " in line.text else "fatal"
 
 
 def _margin(prefix: str) -> re.Pattern[str]:

@@ -1,23 +1,28 @@
-"""How much memory vLLM needs for weights, and how many tokens its KV cache then holds.
+"""How much memory vLLM leaves for its KV cache, and how many tokens that then holds.
 
 The cache's arithmetic is that of vLLM's `v1/core/kv_cache_utils.py` and `platforms/interface.py`.
 """
 
 from bisect import bisect_right
+from collections import defaultdict
 from dataclasses import dataclass
 from math import ceil
 
-from octavo.deploy.declared_layers import Foreign, Storage
+from octavo.deploy import parallel
 from octavo.deploy.hardware import GIB
 from octavo.deploy.model_info import ModelInfo
-from octavo.deploy.shape import CacheKind, Linear, Recurrent, Shape
+from octavo.deploy.shape import CacheKind, Recurrent, Shape
 from octavo.deploy.target import Target
-from octavo.scheme import W8A16
 
 # Estimates for one device of the driver, libraries and graphs, and of a vision tower working on its largest image.
 RUNTIME, VISION = GIB // 2, GIB
+# What the plan gives an engine of a memory that the host shares. The rest is for the system and the engine's processes.
+SHARED_FRACTION = 0.8
 # A token in the FP8 cache of sparse attention, which keeps scales, and the rotary part in 16 bits.
 SPARSE_FP8_BYTES = 656
+# From these releases, prefix caching keeps a state from the middle of a prefill: in Mamba-2 (`mamba_mixer2.py`), and on
+# a GPU in the other layers too (`mamba/abstract.py`).
+_MAMBA_CHECKPOINTS, _ALL_CHECKPOINTS = "0.32.0", "0.35.0"
 
 
 @dataclass(frozen=True)
@@ -28,20 +33,29 @@ class Options:
     batch_tokens: int | None = None  # None: the server's default
     requests: int | None = None  # --max-num-seqs
     memory_fraction: float | None = None  # --gpu-memory-utilization
+    eager: bool = False  # no graphs are captured
 
 
 @dataclass(frozen=True)
 class Cache:
     """The layout of one device's cache. Layers are put in groups of equal size, and a block serves one group."""
 
-    block_tokens: int
-    block_bytes: int
+    block_tokens: int  # 0 in a model without attention
+    stage_bytes: tuple[int, ...]  # of a block, in each stage of the pipeline
     groups: dict[CacheKind, int]  # for each kind of layer
     stretch: dict[CacheKind, int]  # a block of a layer with narrower heads holds this many times the tokens
     padding: int  # layers that fill a group up
     window_tokens: int  # the most that a windowed layer keeps
     chunk_tokens: int  # the same for a chunked layer
     state_blocks: int  # what one request takes in a group of recurrent layers
+
+    @property
+    def block_bytes(self) -> int:
+        return max(self.stage_bytes)
+
+    def blocks(self, memory: list[int]) -> int:
+        """Every stage gets as many as the one that has room for the fewest. `memory` is that of each."""
+        return max(0, min(room // size for room, size in zip(memory, self.stage_bytes, strict=True) if size))
 
     def request_blocks(self, length: int) -> int:
         return sum(count * self._group_blocks(kind, length) for kind, count in self.groups.items())
@@ -65,55 +79,72 @@ class Cache:
         """Up to 0.20.0, the log shares the blocks equally among the groups, whatever each needs."""
         if target.since("0.20.1"):
             return self.tokens(blocks, length)
-        return blocks // sum(self.groups.values()) * self.block_tokens
+        return blocks // sum(self.groups.values()) * (self.block_tokens or length)
 
 
 def prefix_caching(shape: Shape, target: Target, options: Options) -> bool:
-    """Off on the 310P, where it is reported to fail, and for a hybrid's draft head on a CPU, which lacks a kernel."""
-    platform = target.hardware.platform
-    return platform != "310p" and not (platform == "cpu" and shape.recurrent and options.mtp)
+    """Off on the 310P, where it is reported to fail, and for a hybrid's draft head on a CPU, which lacks a kernel.
+
+    vLLM leaves it off without attention (`config/model.py`). Before 0.28.0 it would keep one of Mamba's states for every
+    block of tokens (the mode `all` in `models/config.py`), so the plan does not turn it on there.
+    """
+    platform, mixer = target.hardware.platform, shape.recurrent
+    if mixer and (not shape.heads or (mixer.name.startswith("Mamba") and not target.since("0.28.0"))):
+        return False
+    return platform != "310p" and not (platform == "cpu" and mixer and options.mtp)
 
 
-def cache(shape: Shape, target: Target, options: Options) -> Cache | None:
-    """None for an encoder, which has no cache."""
-    layers, platform = shape.layers.copy(), target.hardware.platform
-    if not layers:
+def cache(shape: Shape, target: Target, options: Options, float_bytes: int = 2) -> Cache | None:
+    """None for an encoder, which has no cache. It means nothing if the shape has an `unknown_cache`."""
+    if not shape.cached:
         return None
-    if options.mtp:
-        layers["full"] += shape.draft_layers
-    by_kind = {kind: _token_bytes(shape, kind, target.tp, options.fp8_cache) for kind in layers}
-    token_bytes, block = max(by_kind.values()), _block_tokens(shape, target)
-    if (mixer := shape.recurrent) and layers["state"]:
-        matrices = mixer.width * mixer.keys.width
-        state = 2 * mixer.channels * (mixer.kernel - 1 + options.mtp) + matrices * _state_bytes(mixer, target)
+    # The blocks that have each kind of layer. A draft head is on the last stage, as the last block is.
+    last, owners = len(shape.blocks) - 1, defaultdict[CacheKind, list[int]](list)
+    drafts = shape.draft_layers if options.mtp else 0
+    for index, kind in shape.cached:
+        owners[kind].append(index)
+    if drafts:
+        owners["full"] += [last] * drafts
+    element = 1 if options.fp8_cache else float_bytes
+    by_kind = {kind: _token_bytes(shape, kind, target.tp, element) for kind in owners if kind != "state"}
+    token_bytes, block = max(by_kind.values(), default=0), _block_tokens(shape, target) if by_kind else 0
+    page = block * token_bytes
+    if (mixer := shape.recurrent) and "state" in owners:
+        state = mixer.bytes_per_device(target.tp, _state_bytes(mixer, target), options.mtp)
         # A block grows until it is as large as one layer's state.
-        block *= ceil(state / target.tp / (block * token_bytes))
+        block *= ceil(state / page) if page else 0
+        page = block * token_bytes or max(state, 1)
 
-    fewest, most = min(layers.values()), max(layers.values())
+    fewest, most = min(map(len, owners.values())), max(map(len, owners.values()))
     size = most if most < fewest * (1.5 if target.since("0.18.0") else 1.25) else fewest
-    groups = {kind: ceil(count / size) for kind, count in layers.items()}
-    # From 0.26.0, the batch that is scheduled ahead counts too. The CPU backend schedules none.
-    in_flight = (options.batch_tokens or batch(target)[0]) * (2 if target.since("0.26.0") and platform != "cpu" else 1)
-    # Prefix caching keeps a second state, and Mamba a third for the middle of a prefill.
-    states = (3 if mixer and mixer.name == "Mamba" else 2) if prefix_caching(shape, target, options) else 1
+    groups = {kind: ceil(len(indices) / size) for kind, indices in owners.items()}
+    # Layers are dealt out to the groups in turn, and a stage's block is as large as its part of the fullest group.
+    members = [owners[kind][first::count] for kind, count in groups.items() for first in range(count)]
+    indexers = [*shape.indexers.items(), *[(last, max(shape.indexers.values(), default=0))] * drafts]
+    stage_bytes = (
+        page * max(sum(index in stage for index in group) for group in members)
+        + block * sum(own for index, own in indexers if index in stage)
+        for stage in parallel.stages(shape, target)
+    )
+    in_flight = (options.batch_tokens or batch(target)[0]) * _batches_in_flight(target)
     return Cache(
         block_tokens=block,
-        block_bytes=block * (size * token_bytes + shape.indexer_bytes),
+        stage_bytes=tuple(stage_bytes),
         groups=groups,
         stretch={kind: 1 if token_bytes % own else token_bytes // own for kind, own in by_kind.items()},
-        padding=size * sum(groups.values()) - layers.total(),
+        padding=size * sum(groups.values()) - sum(map(len, owners.values())),
         window_tokens=shape.window - 1 + in_flight,
         chunk_tokens=shape.chunk + in_flight,
-        state_blocks=states + options.mtp,
+        state_blocks=_states(shape, target, options) + options.mtp,
     )
 
 
-def _token_bytes(shape: Shape, kind: CacheKind, tp: int, fp8: bool) -> int:
+def _token_bytes(shape: Shape, kind: CacheKind, tp: int, element: int) -> int:
     """In one layer, on one device."""
-    if fp8 and shape.indexer_bytes:
+    if element == 1 and shape.indexers:
         return SPARSE_FP8_BYTES
     kv = shape.kv_of(kind)
-    return (shape.latent or 2 * kv.width * max(1, kv.count // tp)) * (1 if fp8 else 2)
+    return (shape.latent or kv.pair * max(1, kv.count // tp)) * element
 
 
 def _block_tokens(shape: Shape, target: Target) -> int:
@@ -121,7 +152,7 @@ def _block_tokens(shape: Shape, target: Target) -> int:
     if shape.latent and shape.recurrent:
         return 128
     if device.platform == "cuda":
-        return 64 if target.since("0.34.0") or shape.indexer_bytes else 16
+        return 64 if target.since("0.34.0") or shape.indexers else 16
     return 16 if device.platform == "cpu" and shape.latent and "amx_tile" not in device.features else 128
 
 
@@ -131,56 +162,46 @@ def _state_bytes(mixer: Recurrent, target: Target) -> int:
     return 4 if "avx512_bf16" in target.hardware.features else mixer.state_bytes
 
 
+def _states(shape: Shape, target: Target, options: Options) -> int:
+    """Those that a recurrent layer keeps for one request, without speculation."""
+    if not (shape.recurrent and prefix_caching(shape, target, options)):
+        return 1
+    if shape.recurrent.name == "Mamba":
+        return 2 + target.since(_MAMBA_CHECKPOINTS)
+    has_kernel = target.hardware.platform == "cuda" and shape.model_type != "olmo_hybrid"
+    return 2 + (has_kernel and shape.recurrent.name != "Mamba-1" and target.since(_ALL_CHECKPOINTS))
+
+
+def _batches_in_flight(target: Target) -> int:
+    """From 0.26.0, one for each stage, and one that is scheduled ahead, except on a CPU (`config/vllm.py`)."""
+    return target.pp + (target.hardware.platform != "cpu") if target.since("0.26.0") else 1
+
+
 def batch(target: Target) -> tuple[int, int]:
-    """The server's default limits on the tokens and on the requests in one step."""
+    """The server's default limits on the tokens and on the requests in one step (`engine/arg_utils.py`)."""
     device = target.hardware
     if device.platform == "cpu":
-        return 2048 * target.tp, 128 * target.tp
+        return 2048 * target.tp * target.pp, 128 * target.tp * target.pp
     if device.platform != "cuda" or device.memory < 70 * GIB or "A100" in device.name:
         return 2048, 256
     return 16384 if device.memory >= 160 * GIB and target.since("0.28.0") else 8192, 1024
 
 
-def weights(model: ModelInfo, options: Options, tp: int = 1) -> int:
-    """Bytes on one device."""
-    shape, sizes = model.shape, model.sizes
-    stored = [*model.layers.items(), *model.foreign.items()]
-    layers = [(layer, _bytes(layer, storage) * count) for (layer, storage), count in stored]
-    if sizes:
-        language, vision, draft = sizes["language"] - 2 * shape.replicated, sizes["vision"], sizes["draft"]
-    else:
-        language = sum(size for _, size in layers) + 2 * shape.divided
-        if tables := sum(layer.is_table for layer, _ in layers):
-            # They replace float ones. vLLM cannot share a quantized table, so a tied pair becomes two.
-            language -= 2 * shape.vocabulary * shape.hidden * (tables - shape.tied)
-        saved = sum(count * (_bytes(one, None) - _bytes(one, model.draft)) for one, count in shape.draft_block.items())
-        vision, draft = 2 * shape.vision, 2 * shape.draft - shape.draft_layers * saved
-    copied = sum(size for layer, size in layers if layer.replicated)
-    split = language - copied + (vision if options.vision else 0) + (draft if options.mtp else 0)
-    return split // tp + copied + 2 * shape.replicated
-
-
-def _bytes(layer: Linear, storage: Storage) -> int:
-    if storage is None:
-        return 2 * layer.n * layer.k
-    groups = ceil(layer.k / (storage.group_size or layer.k))
-    if isinstance(storage, Foreign):
-        return ceil(layer.n * (layer.k * storage.bits + groups * storage.group_bits) / 8)
-    scales = 1 if storage.per_tensor else ceil(layer.n / (storage.block_rows or 1)) * groups
-    return layer.n * layer.k + scales * (1 if storage.microscaled else 2 if storage.base == W8A16 else 4)
-
-
-def available(model: ModelInfo, target: Target, options: Options) -> int:
-    """An estimate of the bytes that one device has left for the cache. vLLM measures this as it starts."""
-    shape, device, (tokens, requests) = model.shape, target.hardware, batch(target)
+def share(target: Target, options: Options) -> int:
+    """The bytes of one device that vLLM may use."""
+    device = target.hardware
     fraction = 0.9 if device.platform == "310p" or not target.since("0.20.0") else 0.92
     if device.platform == "cuda" and target.since("0.34.0"):
         fraction = 0.97  # It takes all that it finds free.
+    memory = device.memory // (target.devices if device.platform == "cpu" else 1)
+    return int(memory * (options.memory_fraction or (SHARED_FRACTION if device.shares_memory else fraction)))
+
+
+def overhead(model: ModelInfo, target: Target, options: Options) -> int:
+    """An estimate of what it needs there beside the weights and the cache. vLLM measures this as it starts."""
+    shape, (tokens, requests) = model.shape, batch(target)
     # A step holds about 24 16-bit copies of the hidden states, and sampling five float32 copies of the logits.
-    overhead = RUNTIME + 48 * tokens * shape.hidden
+    size = RUNTIME + 48 * (options.batch_tokens or tokens) * shape.hidden
     if model.kind == "generator":
-        overhead += 20 * requests * shape.vocabulary
-    if shape.vision and options.vision:
-        overhead += VISION
-    memory = device.memory // (target.tp if device.platform == "cpu" else 1)
-    return int(memory * fraction) - weights(model, options, target.tp) - overhead
+        size += 20 * (options.requests or requests) * shape.vocabulary
+    return size + (VISION if shape.vision and options.vision else 0)

@@ -22,6 +22,9 @@ _HEADER = re.compile(
     r"(?:DEBUG|INFO|WARNING|ERROR|CRITICAL) (?:\d{4}-)?\d\d-\d\d \d\d:[\d:.,]++ (?:\[?[^\s\]]{1,200}+\] ?)?"
     r"|[IWEF](?:\d{3,4} \d\d:[\d:.]++ [^\]]{0,200}+| \w++\.cpp:\d++)\] ?"
 )
+# SGLang's has no level, and stands only before a message's first line. It may name ranks, as in `DP0 TP1`.
+_SGLANG_HEADER = re.compile(r"\[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(?:\.\d++)?(?: [A-Z_]{2,8}\d++)*+\] ?")
+_RAY_REPEATS = re.compile(r" \[repeated \d++x across cluster\].*")
 # Other loggers each have their own layout, in which only the level is sure to appear.
 _LEVEL = re.compile(
     r"(?<![\w'\"`/.])(?:(WARN(?:ING)?|ERROR|CRITICAL|FATAL)[\]:|\s-]++[^#]|[A-Z][A-Za-z]{0,40}(Warning): "
@@ -42,6 +45,7 @@ class Line(NamedTuple):
     has_header: bool  # The level is that of vLLM's or torch's logger, or of a JSON record.
     text: str  # what follows the process and the header, which is the whole line if it has neither
     own_text: str  # the text up to any prompt or answer that it quotes
+    header: str  # vLLM's, torch's or SGLang's, if it has one
 
 
 def read_lines(path: Path) -> Iterator[Line]:
@@ -53,7 +57,7 @@ def read_lines(path: Path) -> Iterator[Line]:
 
 def _raw_lines(path: Path) -> Iterator[str]:
     if not path.exists() or path.is_dir():
-        raise OctavoError(f"There is no log {str(path)!r}. Give --log a file of vLLM's output.")
+        raise OctavoError(f"There is no log {str(path)!r}. Give --log a file of vLLM's or SGLang's output.")
     too_long = OctavoError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB. Give the part around the failure.")
     if path.stat().st_size > MAX_BYTES:
         raise too_long
@@ -86,6 +90,7 @@ def _unwrap(raw: str) -> tuple[str, list[str]]:
 
 def _parse(number: int, raw: str, level: str) -> Line:
     text = _CONTROL.sub("", raw).replace("\xa0", " ").rstrip()
+    text = _RAY_REPEATS.sub("", text)
     prompt = _PROMPT.search(text)
     own_end = prompt.start() if prompt else len(text)
     header = _HEADER.search(text, 0, own_end)
@@ -98,7 +103,9 @@ def _parse(number: int, raw: str, level: str) -> Line:
             start, process = max(start, tag.end()), process + tag[0].strip()
     if header:
         level = _LEVELS[header[0][0]]
+    elif header := _SGLANG_HEADER.search(text, 0, own_end):
+        start = max(start, header.end())
     has_header = bool(level)
     if not level and (word := _LEVEL.search(text, start, own_end)):
         level = _LEVELS["".join(word.groups(""))[0].upper()]
-    return Line(number, process, level, has_header, text[start:], text[start:own_end])
+    return Line(number, process, level, has_header, text[start:], text[start:own_end], header[0] if header else "")

@@ -1,4 +1,4 @@
-"""Reading a vLLM log: whether it started, the root cause of a failure, and which warnings matter."""
+"""Reading a log of vLLM's or SGLang's: whether it started, the root cause of a failure, and which warnings matter."""
 
 import os
 import re
@@ -6,31 +6,33 @@ from typing import Any
 
 from octavo.deploy import findings
 from octavo.deploy.findings import Finding
+from octavo.deploy.known_lines import ascend_errors, endings, lookup
+from octavo.deploy.known_lines.known_line import CHECK, CHECK_ON_GPU, Engine, KnownLine
 from octavo.deploy.tracebacks import Failure
-from octavo.deploy.vllm import log_patterns
 from octavo.deploy.vllm.log_lines import read_lines
-from octavo.deploy.vllm.log_patterns import KnownLine
 from octavo.deploy.vllm.log_scan import Scan, Tally, scan
 from octavo.errors import from_os_error
 from octavo.util.files import local_path
 
 MAX_QUOTE, MAX_UNKNOWN = 400, 8
+# A shorter message may stand in another by chance, and only a log's first few exceptions can be its cause.
+MIN_MESSAGE, MAX_ORIGINALS = 16, 50
 
 _Cause = tuple[Failure, KnownLine | None]
 
 
 def read(file: str | os.PathLike[str]) -> dict[str, Any]:
-    """`outcome` is `failed`, `not-started`, `started` or `not-a-log`."""
+    """`outcome` is `failed`, `not-started`, `started` or `not-a-log`. `engine` is `vllm` unless the log shows SGLang."""
     path = local_path(file)
     try:
         log = scan(read_lines(path))
     except OSError as error:
         raise from_os_error(error) from None
     if not log.is_log:
-        message = "This is not a log of vLLM's: it has none of its lines, no traceback and no crash."
-        remedy = "Save both of its streams as plain text: vllm serve ... > FILE 2>&1"
+        message = "This is not a log of vLLM's or SGLang's: it has none of their lines, no traceback and no crash."
+        remedy = "Save both streams as plain text: vllm serve ... > FILE 2>&1"
         listed = findings.as_json([Finding("not-a-log", "error", message, remedy)])
-        return {"ok": False, "outcome": "not-a-log", "findings": listed, "logged": {}}
+        return {"ok": False, "outcome": "not-a-log", "engine": None, "findings": listed, "logged": {}}
 
     causes = _causes(log)
     if causes:
@@ -39,90 +41,124 @@ def read(file: str | os.PathLike[str]) -> dict[str, Any]:
         outcome, report = "started", []
     else:
         outcome, report = "not-started", [_no_start(log)]
-    report += _unknown_errors(log) + _warnings(log.warnings)
+    report += _unknown_errors(log) + _warnings(log.warnings, log.engine)
     numbers: dict[str, Any] = {key: value if key == "vllm" else _number(value) for key, value in log.figures.items()}
     report += _two_figures(numbers.get("kv_tokens"), numbers.get("max_concurrency"), numbers.pop("request", None))
-    return {"ok": findings.passed(report), "outcome": outcome, "findings": findings.as_json(report), "logged": numbers}
+    return {
+        "ok": findings.passed(report),
+        "outcome": outcome,
+        "engine": log.engine.lower(),
+        "findings": findings.as_json(report),
+        "logged": numbers,
+    }
 
 
 def _causes(log: Scan) -> list[Finding]:
     """The failures that best explain the log, with the root cause first."""
-    causes = _named_causes(log.failures) or _last_resort(log)
+    causes = _named_causes(log.failures, log.engine) or _last_resort(log)
     first_of_kind: dict[str, _Cause] = {}
     for failure, known_line in sorted(causes, key=lambda cause: cause[0].line):
         first_of_kind.setdefault(known_line.id if known_line else "", (failure, known_line))
-    return [_cause(*cause, log.failures, is_root=index == 0) for index, cause in enumerate(first_of_kind.values())]
+    return [
+        _cause(failure, known and ascend_errors.reconcile(known, first_of_kind), log, is_root=index == 0)
+        for index, (failure, known) in enumerate(first_of_kind.values())
+    ]
 
 
-def _named_causes(failures: list[Failure]) -> list[_Cause]:
-    """The known errors, or else the first unknown one, and then the crashes."""
+def _named_causes(failures: list[Failure], engine: Engine) -> list[_Cause]:
+    """The known errors, or else the first unknown one, or else the first secondary one, and then the crashes."""
     known: list[_Cause] = []
+    secondary: list[_Cause] = []
     unknown: list[_Cause] = []
     crashes: list[_Cause] = []
     deaths: list[_Cause] = []
-    for failure in failures:
-        ending = log_patterns.ending(failure.text)
-        if known_line := log_patterns.cause(f"{failure.text} {failure.code}"):
-            known.append((failure, known_line))
-        elif ending is log_patterns.DEAD_WORKER:
+    for failure in _without_repeats(failures):
+        ending = endings.ending(failure.text)
+        if known_line := lookup.cause(f"{failure.text} {failure.code}", failure.frames, engine):
+            (secondary if _is_secondary(failure, known_line) else known).append((failure, known_line))
+        elif ending is endings.DEAD_WORKER:
             deaths.append((failure, ending))
-        elif ending and ending is not log_patterns.FAILED_EXIT:
+        elif ending and ending is not endings.FAILED_EXIT:
             crashes.append((failure, ending))
         elif _is_unknown_exception(failure):
             unknown.append((failure, None))
     # A library may print an exception that it has handled, but seldom with its frames.
     unknown.sort(key=lambda cause: not cause[0].where)
-    causes = (known or unknown[:1]) + crashes
+    if secondary and unknown and not unknown[0][0].where and secondary[0][0].where:
+        unknown = []
+    causes = (known or unknown[:1] or secondary[:1]) + crashes
     # A worker's death is the root cause only if nothing before it, and no crash, explains it.
     if deaths and not crashes and all(deaths[0][0].line < failure.line for failure, _ in causes):
         causes += deaths[:1]
     return causes
 
 
+def _without_repeats(failures: list[Failure]) -> list[Failure]:
+    """Other processes and outer handlers quote an exception's message, without the frames that say what it means."""
+    originals: dict[str, Failure] = {}
+    for failure in failures:
+        message = failure.text.partition(": ")[2][:MAX_QUOTE]
+        is_new = len(originals) < MAX_ORIGINALS and not any(earlier in failure.text for earlier in originals)
+        if failure.where and len(message) >= MIN_MESSAGE and is_new and not endings.ECHO.search(failure.text):
+            originals[message] = failure
+    return [
+        failure
+        for failure in failures
+        if endings.ending(failure.text)
+        or all(failure is original or message not in failure.text for message, original in originals.items())
+    ]
+
+
+def _is_secondary(failure: Failure, known: KnownLine) -> bool:
+    # An import error with no frames is usually a library's report of an optional part.
+    return known.secondary or (not failure.where and failure.text.startswith(("ImportError", "ModuleNotFoundError")))
+
+
 def _is_unknown_exception(failure: Failure) -> bool:
     text = failure.text
-    if not text or log_patterns.ECHO.search(text) or log_patterns.VAGUE.search(text):
+    if not text or endings.ECHO.search(text) or endings.VAGUE.search(text):
         return False
     # An exception may quote the exit status of a command that it ran.
-    return not log_patterns.ending(text) or (bool(failure.where) and not log_patterns.FAILED_EXIT.matches(text))
+    return not endings.ending(text) or (bool(failure.where) and not endings.FAILED_EXIT.matches(text))
 
 
 def _last_resort(log: Scan) -> list[_Cause]:
     """The most informative failure, when none names a cause."""
     candidates: list[_Cause] = [(failure, None) for failure in log.failures if not failure.text]
     candidates += [
-        (failure, log_patterns.CAUSE_MISSING) for failure in log.failures if log_patterns.ECHO.search(failure.text)
+        (failure, endings.CAUSE_MISSING) for failure in log.failures if endings.ECHO.search(failure.text)
     ]
-    candidates += [(failure, None) for failure in log.failures if log_patterns.VAGUE.search(failure.text)]
+    candidates += [(failure, None) for failure in log.failures if endings.VAGUE.search(failure.text)]
     if not candidates and log.error_lines.first:
         # It is taken out so that it is not listed again among the other errors.
         return [(log.error_lines.first.pop(next(iter(log.error_lines.first))), None)]
-    candidates += [(failure, log_patterns.FAILED_EXIT) for failure in log.failures]
+    candidates += [(failure, endings.FAILED_EXIT) for failure in log.failures]
     return candidates[:1]
 
 
-def _cause(failure: Failure, known: KnownLine | None, failures: list[Failure], is_root: bool) -> Finding:
-    place = _place(failure, sum(other.text == failure.text for other in failures))
+def _cause(failure: Failure, known: KnownLine | None, log: Scan, is_root: bool) -> Finding:
+    place = _place(failure, sum(other.text == failure.text for other in log.failures))
     if not failure.text:
         message = f"A traceback is cut off before its exception ({place})."
         return Finding("cut-traceback", "error", message, "Give the whole log, with standard error.", stops=True)
     quote = failure.text if ":" in failure.text or not failure.code else f"{failure.text} on `{failure.code}`"
     label = "Root cause" if is_root else "Also"
-    if known in (log_patterns.CAUSE_MISSING, log_patterns.FAILED_EXIT):
+    if known in (endings.CAUSE_MISSING, endings.FAILED_EXIT):
         label = "Failed"
     message = f"{label} ({place}): {quote[:MAX_QUOTE].rstrip('.')}."
     if known:
+        known = known.for_engine(log.engine)
         return Finding(known.id, "error", f"{message} {known.meaning}", known.remedy, known.command, True)
     remedy = "Octavo does not know this error. Rule out the checkpoint first."
-    return Finding("root-cause", "error", message, remedy, "octavo check CHECKPOINT --gpu NAME", True)
+    return Finding("root-cause", "error", message, remedy, CHECK_ON_GPU if log.engine == "vLLM" else CHECK, True)
 
 
 def _no_start(log: Scan) -> Finding:
     if log.stop_request:
-        message = f"vLLM was told to stop before it had started, at {_quote(log.stop_request)}."
+        message = f"{log.engine} was told to stop before it had started, at {_quote(log.stop_request)}."
         remedy = "If a supervisor stopped it, allow more time for the start, as with a longer Kubernetes startup probe."
     else:
-        message = "The log ends before vLLM has started"
+        message = f"The log ends before {log.engine} has started"
         message += f", at {_quote(log.last_message)}." if log.last_message else "."
         remedy = (
             "If it is still loading, check again later. If it is gone, save standard error too, "
@@ -136,22 +172,23 @@ def _unknown_errors(log: Scan) -> list[Finding]:
         f"{words}: {_quote(entry, tally.counts[kind])}."
         for words, tally in (
             ("Also logged as an error", log.error_lines),
-            ("vLLM went on after an error", log.outlived),
+            (f"{log.engine} went on after an error", log.outlived),
         )
         for kind, entry in tally.first.items()
     ]
     return _first_few("other-error", messages, "errors")
 
 
-def _warnings(warnings: Tally) -> list[Finding]:
+def _warnings(warnings: Tally, engine: Engine) -> list[Finding]:
     known, unknown = [], []
     for kind, entry in warnings.first.items():
         quote = _quote(entry, warnings.counts[kind])
         if isinstance(kind, str):
             unknown.append(f"Not a warning that Octavo knows: {quote}.")
         else:
-            message = f"{quote} is {'harmless' if kind.level == 'note' else 'a risk'}: {kind.meaning}"
-            known.append(Finding(kind.id, kind.level, message, kind.remedy, kind.command))
+            remark = kind.for_engine(engine)
+            message = f"{quote} is {'harmless' if remark.level == 'note' else 'a risk'}: {remark.meaning}"
+            known.append(Finding(remark.id, remark.level, message, remark.remedy, remark.command))
     return _first_few("other-warning", unknown, "warnings") + known
 
 

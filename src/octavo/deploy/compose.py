@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from octavo.deploy.findings import Finding
+from octavo.deploy.sglang import launch
 from octavo.deploy.target import Target
 from octavo.deploy.vllm.command import Flags, arguments
 from octavo.errors import OctavoError
@@ -24,35 +25,49 @@ _ASCEND_FILES = (
     "/usr/local/Ascend/driver/version.info",
     "/etc/ascend_install.info",
 )
-_HEADER = "# The port is open to this machine only. vLLM has no password unless VLLM_API_KEY is set in your shell.\n"
+_HEADERS = {
+    "vllm": "# The port is open to this machine only. vLLM has no password unless VLLM_API_KEY is set in your shell.\n",
+    "sglang": "# The port is open to this machine only. SGLang has no password unless you add --api-key.\n",
+}
 
 
 def render(model: list[str], local: bool, flags: Flags, target: Target, findings: list[Finding]) -> str:
     """`model` is the model's name, and any `--revision`."""
     # Names without values: Compose takes those from the shell, so that no secret is in the file.
-    service: dict[str, Any] = {"image": _image(target), "environment": ["VLLM_API_KEY"]}
+    environment = ["VLLM_API_KEY"] if target.engine == "vllm" else []
     if local:
         folder = local_path(model[0]).resolve()
         volumes = [_mount(_literal(str(folder)), "/model")]
         model = ["/model", f"--served-model-name={folder.name}"]
     else:
         volumes = [_mount("${HOME}/.cache/huggingface", "/root/.cache/huggingface") | {"read_only": False}]
-        service["environment"].append("HF_TOKEN")
-    words = [_literal(word) for word in arguments(model, flags)]
-    service |= {"entrypoint": words[:2], "command": words[2:], "ports": ["127.0.0.1:8000:8000"], "ipc": "host"}
+        environment.append("HF_TOKEN")
+    service: dict[str, Any] = {"image": _image(target), **({"environment": environment} if environment else {})}
+    service |= _process(model, flags, target) | {"ipc": "host"}
     if target.hardware.is_ascend:
-        names = [*(f"davinci{number}" for number in range(target.tp)), "davinci_manager", "devmm_svm", "hisi_hdc"]
-        service["devices"] = [f"/dev/{name}" for name in names]
+        chips = (f"davinci{number}" for number in range(target.devices))
+        service["devices"] = [f"/dev/{name}" for name in (*chips, "davinci_manager", "devmm_svm", "hisi_hdc")]
         volumes += [_mount(path, path) for path in _ASCEND_FILES]
     elif target.hardware.platform == "cuda":
-        cards = {"driver": "nvidia", "count": target.tp, "capabilities": ["gpu"]}
+        cards = {"driver": "nvidia", "count": target.devices, "capabilities": ["gpu"]}
         service["deploy"] = {"resources": {"reservations": {"devices": [cards]}}}
     remarks = ""
     for finding in findings:
         if finding.level == "error":
             warning = " ".join(f"THIS WILL NOT WORK AS IT IS. {finding.message} {finding.remedy}".split())
             remarks += "".join(f"# {line}\n" for line in textwrap.wrap(warning, 118))
-    return remarks + _HEADER + yaml.safe_dump({"services": {"vllm": service | {"volumes": volumes}}}, sort_keys=False)
+    services = {target.engine: service | {"volumes": volumes}}
+    return remarks + _HEADERS[target.engine] + yaml.safe_dump({"services": services}, sort_keys=False)
+
+
+def _process(model: list[str], flags: Flags, target: Target) -> dict[str, list[str]]:
+    if target.engine == "sglang":
+        # It would listen only on the container's own loopback, which the published port does not reach.
+        words = launch.arguments(model, flags | {"--host": "0.0.0.0"})[len(launch.PROGRAM) :]
+        program, port = ["python3", *launch.PROGRAM[1:]], 30000
+    else:
+        program, words, port = ["vllm", "serve"], arguments(model, flags)[2:], 8000
+    return {"entrypoint": program, "command": list(map(_literal, words)), "ports": [f"127.0.0.1:{port}:{port}"]}
 
 
 def write(file: str | os.PathLike[str], text: str, overwrite: bool) -> None:
@@ -66,6 +81,8 @@ def write(file: str | os.PathLike[str], text: str, overwrite: bool) -> None:
 
 def _image(target: Target) -> str:
     version, platform = str(target.version), target.hardware.platform
+    if target.engine == "sglang":
+        return f"lmsysorg/sglang:v{version}"
     if not target.hardware.is_ascend:
         return f"vllm/vllm-openai{'-cpu' if platform == 'cpu' else ''}:v{version}"
     if version not in _ASCEND:

@@ -1,0 +1,1 @@
+"""Checking a command that launches vLLM. It is only parsed, and never run."""
