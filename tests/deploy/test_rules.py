@@ -9,6 +9,7 @@ from pathlib import Path
 import configs
 import pytest
 import tiny
+import yaml
 from configs import QWEN3_8B, QWEN3_235B, QWEN36_27B, QWEN36_35B, compressed
 from damage import finding, ids
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -204,6 +205,26 @@ def test_sglang_is_warned_of_zero_points_and_gets_no_int8_experts(plan, tmp_path
     source = tiny.save(tmp_path / "sparse", "qwen3_moe")
     with pytest.raises(OctavoError, match="SGLang refuses w8a8 experts"):
         octavo.quantize(source, tmp_path / "out", Recipe(scheme="w8a8", gpu="A100", engine="sglang"))
+    assert plan(QWEN36_35B, "A100", scheme="w8a16", **SGLANG)["starts"]
+
+
+def test_a_checkpoint_for_sglang_says_how_to_start_it(quantized):
+    card = (quantized(scheme="fp8", gpu="H100", engine="sglang") / "README.md").read_text()
+    assert "sglang.launch_server" in card and "sglang" not in (quantized(scheme="fp8") / "README.md").read_text()
+
+
+def test_the_image_suits_the_driver_and_keeps_ascends_entrypoint(plan, tmp_path):
+    def service(gpu, **options):
+        plan(QWEN3_8B, gpu, compose=tmp_path / "compose.yaml", overwrite=True, **options)
+        return yaml.safe_load((tmp_path / "compose.yaml").read_text())["services"]["vllm"]
+
+    assert service("H100", vllm="0.32.0", driver="550.54")["image"].endswith(":v0.32.0-cu129")
+    assert service("H100", vllm="0.32.0", driver="580.95")["image"].endswith(":v0.32.0")
+    assert "entrypoint" not in service("310P3") and service("310P3")["command"][:2] == ["vllm", "serve"]
+
+
+def test_no_scheme_is_suggested_for_a_v100(plan):
+    assert plan(QWEN3_8B, "V100")["suggested_scheme"] is None
 
 
 @pytest.fixture

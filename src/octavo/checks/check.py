@@ -6,6 +6,7 @@ from typing import Any
 from octavo import recipe_file
 from octavo.checkpoint import quant_config
 from octavo.checkpoint.source import fetch, locate
+from octavo.checks.launch import review
 from octavo.deploy import compatibility, findings, fit, target
 from octavo.deploy.findings import Finding
 from octavo.deploy.plan import model_arguments, wants_fp8_cache
@@ -27,18 +28,27 @@ def check(
     log: PathLike | None = None,
     engine: str | None = None,
     driver: str | int | None = None,
+    command: str | None = None,
+    compose: PathLike | None = None,
 ) -> dict[str, Any]:
     """Check `checkpoint`, a folder or Hub id. With `gpu`, also whether it will start there, and on which kernels.
 
-    With `log` alone, read that log of vLLM's instead.
+    With `log` alone, read that log of vLLM's or SGLang's instead. With `command` or `compose`, check the launch of vLLM
+    in that text or Docker Compose file, which is never run; `checkpoint` then stands in for the model that it names.
     Returns `ok` and `findings`, among others. Raises `OctavoError` for bad input, but not for a faulty checkpoint.
     """
+    if sum(given is not None for given in (log, command, compose)) > 1:
+        raise OctavoError("--log, --command and --compose are separate checks. Give one at a time.")
+    if command is not None or compose is not None:
+        if tp != 1 or kv_cache or recipe or engine not in (None, "vllm"):
+            raise OctavoError("A launch is checked by its own flags. Drop --tp, --kv-cache, --recipe and --engine.")
+        return _check_launch(command, compose, review.Given(checkpoint, gpu, vllm, driver))
     if log is not None:
         if checkpoint or gpu or vllm or kv_cache or recipe or driver or tp != 1:
             raise OctavoError("--log reads only the log. Check the checkpoint with a second command.")
         return logs.read(log)
     if checkpoint is None:
-        raise OctavoError("Give a checkpoint or --log, as in: octavo check CHECKPOINT --gpu NAME")
+        raise OctavoError("Give a checkpoint, --command, --compose or --log, as in: octavo check CHECKPOINT --gpu NAME")
     if gpu is None and (tp != 1 or vllm or engine or driver):
         raise OctavoError("--tp, --vllm, --engine and --driver are about some hardware. Add --gpu NAME, or --gpu cpu.")
     deployment = None if gpu is None else target.resolve(gpu, tp, vllm, engine=engine, driver=driver)
@@ -85,3 +95,10 @@ def check(
         "kernels": kernels,
         "findings": findings.as_json(report),
     }
+
+
+def _check_launch(command: str | None, compose: PathLike | None, given: review.Given) -> dict[str, Any]:
+    try:
+        return review.of_command(command or "", given) if compose is None else review.of_compose(compose, given)
+    except OSError as error:
+        raise from_os_error(error) from None

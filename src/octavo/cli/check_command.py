@@ -1,14 +1,18 @@
 """`octavo check`."""
 
+import sys
+import textwrap
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 import octavo
+from octavo.checks.launch.shell_words import MAX_CHARACTERS
 from octavo.cli import printing
 from octavo.cli.options import GPU_HELP, Driver, Engine, Json, KvCache, Tp, Vllm, arguments, flag
 
+COMMAND_HELP = "Check and correct a command that starts vLLM, without running it. With -, read it from standard input."
 SPEEDS = {
     "faster": "faster than 16 bits, judging by the kind of kernel",
     "smaller": "only smaller: its matmuls stay 16-bit, which helps small batches and not large ones",
@@ -20,7 +24,7 @@ LOG_OUTCOMES = {
     "started": "No failure",
     "failed": "A failure",
     "not-started": "No sign of a start",
-    "not-a-log": "No vLLM log",
+    "not-a-log": "No log of vLLM's or SGLang's",
 }
 LOGGED_VALUES = {
     "vllm": "vLLM {}",
@@ -41,16 +45,23 @@ def check(
     driver: Driver = None,
     kv_cache: KvCache = None,
     recipe: Annotated[str | None, flag("FILE", "Check that the checkpoint was made by this recipe.")] = None,
-    log: Annotated[str | None, Option("--log", metavar="FILE", help="Diagnose a vLLM log instead.")] = None,
+    log: Annotated[str | None, Option("--log", metavar="FILE", help="Diagnose a log of vLLM's or SGLang's.")] = None,
+    command: Annotated[str | None, flag("TEXT", COMMAND_HELP)] = None,
+    compose: Annotated[str | None, flag("FILE", "Check the services that start vLLM in a Docker Compose file.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Check that a checkpoint is intact and will start in vLLM, or find out why vLLM failed."""
+    """Check that a checkpoint is intact and will start, check a launch command, or find out why a server failed."""
     with printing.reporting(as_json):
-        result = octavo.check(**arguments(context))
+        pasted = {"command": _read_pasted()} if command == "-" else {}
+        result = octavo.check(**arguments(context) | pasted)
         if as_json:
             printing.print_json(result)
         elif log is not None:
             _print_log_result(log, result)
+        elif "launches" in result:
+            for index, launch in enumerate(result["launches"]):
+                print(end="\n" if index else "")
+                _print_launch(launch)
         else:
             _print_result(result)
     if result.get("outcome") == "not-a-log":
@@ -58,13 +69,45 @@ def check(
     raise typer.Exit(not result["ok"])
 
 
+def _read_pasted() -> str:
+    """It reads only enough for the check to see that a command is too long. A character has up to four bytes."""
+    return sys.stdin.buffer.read(4 * MAX_CHARACTERS + 1).decode(errors="replace")
+
+
 def _print_result(result: dict[str, Any]) -> None:
     rows = {"Format": ", ".join([result["format"], *result["schemes"]])}
     rows["Hashes"] = "compared with octavo.json" if result["hashed"] else "none on record"
     if result["provenance"] is not None:
         rows["Recipe"] = "the same" if result["provenance"] else "differs"
-    if result["target"]:
-        rows["Starts"] = f"{printing.YES_OR_NO[result['starts']]}, on {result['target']}"
+    printing.print_rows(f"{_outcome(result)}: {result['checkpoint']}", (rows | _target_rows(result)).items())
+    printing.print_paragraph(printing.finding_lines(result["findings"]))
+
+
+def _print_launch(launch: dict[str, Any]) -> None:
+    rows = {"Release": f"vLLM {launch['vllm']}"} if not launch["target"] else {}
+    if launch["checkpoint"]:
+        rows["Model"] = f"{launch['checkpoint']} ({', '.join([launch['format'], *launch['schemes']])})"
+    rows |= _target_rows(launch)
+    if launch["memory"]:
+        rows["Memory"] = _memory(launch["memory"])
+    subject = f"the service {launch['service']}" if launch["service"] else "the command"
+    printing.print_rows(f"{_outcome(launch)}: {subject}", rows.items())
+    printing.print_paragraph(printing.finding_lines(launch["findings"]))
+    if launch["changed"]:
+        left = f" No flag resolves {', '.join(launch['uncorrected'])}." if launch["uncorrected"] else ""
+        corrected = textwrap.indent(launch["compose"].rstrip(), "    ") if launch["compose"] else launch["command"]
+        printing.print_paragraph([f"# This is the corrected command.{left}", corrected])
+
+
+def _outcome(result: dict[str, Any]) -> str:
+    if not result["ok"]:
+        return "Failed"
+    is_known = all(finding["level"] != "unknown" for finding in result["findings"])
+    return "Passed" if is_known else "No fault found, but not all is known"
+
+
+def _target_rows(result: dict[str, Any]) -> dict[str, str]:
+    rows = {"Starts": f"{printing.YES_OR_NO[result['starts']]}, on {result['target']}"} if result["target"] else {}
     if result["kernels"] and result["starts"] is not False:
         rows["Kernels"] = ", ".join(
             f"{kernel['name']} ({kernel['share']:.0%}; {printing.EVIDENCE[kernel['evidence']]})"
@@ -72,14 +115,16 @@ def _print_result(result: dict[str, Any]) -> None:
             if kernel["name"] != "float" or kernel["share"] >= 0.01
         )
         rows["Speed"] = SPEEDS[result["speed"]]
-    if not result["ok"]:
-        outcome = "Failed"
-    elif any(finding["level"] == "unknown" for finding in result["findings"]):
-        outcome = "No fault found, but not all is known"
-    else:
-        outcome = "Passed"
-    printing.print_rows(f"{outcome}: {result['checkpoint']}", rows.items())
-    printing.print_paragraph(printing.finding_lines(result["findings"]))
+    return rows
+
+
+def _memory(figures: dict[str, Any]) -> str:
+    verdict = {True: "fits", False: "does not fit", None: "unknown"}[figures["fits"]]
+    text = f"{verdict}, with {figures['weights_bytes_per_device'] / 2**30:.2f} GiB of weights on each device"
+    if not figures["kv_tokens"]:
+        return text
+    tokens = f"{'about ' * figures['estimated']}{figures['kv_tokens']:,} tokens"
+    return f"{text} and a cache of {tokens}, for a context of {figures['max_model_len']:,}"
 
 
 def _print_log_result(file: str, result: dict[str, Any]) -> None:

@@ -96,7 +96,11 @@ def _print_plan(result: dict[str, Any]) -> None:
         rows = [[label, *(column[label] for column in part)] for label in part[0]]
         printing.print_rows(title, rows, align_right=True)
         title = ""
-    print(f"\n{_tp_sizes(result)}\nThe scheme that suits this hardware is {result['suggested_scheme']}.")
+    print(f"\n{_tp_sizes(result)}")
+    if result["suggested_scheme"]:
+        print(f"The scheme that suits this hardware is {result['suggested_scheme']}.")
+    else:
+        print(f"{engine} has no 8-bit kernel for this card. llama.cpp runs --format gguf on it.")
     if result["dp"] > 1 and result["kv_tokens"] is not None:
         print(f"The tokens and the concurrency are those of each of the {result['dp']} replicas.")
     scheme = result["scheme"]

@@ -42,7 +42,7 @@ def render(model: list[str], local: bool, flags: Flags, target: Target, findings
     else:
         volumes = [_mount("${HOME}/.cache/huggingface", "/root/.cache/huggingface") | {"read_only": False}]
         environment.append("HF_TOKEN")
-    service: dict[str, Any] = {"image": _image(target), **({"environment": environment} if environment else {})}
+    service: dict[str, Any] = {"image": _image(target, findings), **({"environment": environment} if environment else {})}
     service |= _process(model, flags, target) | {"ipc": "host"}
     if target.hardware.is_ascend:
         chips = (f"davinci{number}" for number in range(target.devices))
@@ -67,7 +67,10 @@ def _process(model: list[str], flags: Flags, target: Target) -> dict[str, list[s
         program, port = ["python3", *launch.PROGRAM[1:]], 30000
     else:
         program, words, port = ["vllm", "serve"], arguments(model, flags)[2:], 8000
-    return {"entrypoint": program, "command": list(map(_literal, words)), "ports": [f"127.0.0.1:{port}:{port}"]}
+    words, ports = list(map(_literal, words)), [f"127.0.0.1:{port}:{port}"]
+    if target.hardware.is_ascend:  # The image's own entrypoint prepares the chip's runtime, and then runs the command.
+        return {"command": [*program, *words], "ports": ports}
+    return {"entrypoint": program, "command": words, "ports": ports}
 
 
 def write(file: str | os.PathLike[str], text: str, overwrite: bool) -> None:
@@ -79,12 +82,13 @@ def write(file: str | os.PathLike[str], text: str, overwrite: bool) -> None:
     path.write_text(text, encoding="utf-8")
 
 
-def _image(target: Target) -> str:
+def _image(target: Target, findings: list[Finding]) -> str:
     version, platform = str(target.version), target.hardware.platform
     if target.engine == "sglang":
         return f"lmsysorg/sglang:v{version}"
     if not target.hardware.is_ascend:
-        return f"vllm/vllm-openai{'-cpu' if platform == 'cpu' else ''}:v{version}"
+        build = "-cu129" if any(finding.id == "driver-needs-cu129" for finding in findings) else ""
+        return f"vllm/vllm-openai{'-cpu' if platform == 'cpu' else ''}:v{version}{build}"
     if version not in _ASCEND:
         raise OctavoError(f"No Ascend image is known for vLLM {version}. Use --vllm {', '.join(sorted(_ASCEND))}.")
     return f"quay.io/ascend/vllm-ascend:v{_ASCEND[version]}{'-310p' if platform == '310p' else ''}"

@@ -8,7 +8,7 @@ from octavo.deploy.target import Target
 from octavo.families.family import Family
 
 # From this release, vLLM takes max_position_embeddings to include YaRN's factor.
-YARN_INCLUDED = "0.32.0"
+YARN_INCLUDED = "0.30.0"
 _FALLBACK = 2048
 # vLLM takes the least of these, unless there is a model_max_length (`model_arch_config_convertor.py`).
 _VLLM_KEYS = "max_position_embeddings", "max_seq_len", "seq_length", "max_sequence_length", "max_seq_length", "seq_len"

@@ -90,7 +90,7 @@ def plan(
             kept = {"--format": format, "--kv-cache": kv_cache, "--vllm": vllm, "--engine": engine, "--driver": driver}
             return _setups(model, cards, options, max_model_len, scheme, kept)
         target = parallel.with_layout(on_card(gpu, tp), pp, dp, expert_parallel)
-        source, name = _open(model)
+        source, name = open_model(model)
         current = model_info.from_config(source, name[0])
         request = Request(target, options, max_model_len, None if kv_memory is None else byte_count(kv_memory))
         _validate(current, request)
@@ -126,7 +126,7 @@ def plan(
         **table[label],
         "estimated": fitted.estimated,
         "schemes": table,
-        "suggested_scheme": variants.suggestion(current, target),
+        "suggested_scheme": None if _is_too_old(target) else variants.suggestion(current, target),
         "findings": findings.as_json(notes),
         "quantize_command": quantize,
         "command": shlex.join((launch if target.engine == "sglang" else command).arguments(name, flags)),
@@ -173,7 +173,7 @@ def model_arguments(model: str | os.PathLike[str], source: Source) -> list[str]:
     return [source.name if text.startswith(("-", "~")) else text]
 
 
-def _open(model: str | os.PathLike[str]) -> tuple[Source, list[str]]:
+def open_model(model: str | os.PathLike[str]) -> tuple[Source, list[str]]:
     path = local_path(model)
     if not path.is_file() or is_gguf_name(path.name):
         source = locate(model)
@@ -182,7 +182,7 @@ def _open(model: str | os.PathLike[str]) -> tuple[Source, list[str]]:
                 download(source, [name for name in _SIDE_FILES if name in source.listed])
         return source, model_arguments(model, source)
     if path.name == "config.json":
-        return _open(path.parent)
+        return open_model(path.parent)
     if path.suffix.lower() != ".json":
         raise OctavoError(f"{path} is not a config. Give a model's folder, its config.json or its Hub id.")
     # Under another name, the files beside it are not the model's.
@@ -222,6 +222,11 @@ def _with_cache(
     return variants.with_cache_scales(variant, target, fp8_cache), replace(options, fp8_cache=fp8_cache)
 
 
+def _is_too_old(target: Target) -> bool:
+    """Whether the engine has no 8-bit kernel at all for the card."""
+    return 0 < target.hardware.sm < (80 if target.engine == "sglang" else 75)
+
+
 def _engine(target: Target) -> dict[str, str | None]:
     version = str(target.version)
     return {"engine": target.engine, "engine_version": version, "vllm": version if target.engine == "vllm" else None}
@@ -254,7 +259,7 @@ def _setups(
     kept: dict[str, Any],
 ) -> dict[str, Any]:
     """`kept` has the other flags that were given, which a set-up's own command repeats."""
-    source, name = _open(model)
+    source, name = open_model(model)
     current, first = model_info.from_config(source, name[0]), next(iter(cards.values()))
     _validate(current, Request(first, options, length))
 

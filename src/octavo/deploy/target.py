@@ -17,6 +17,7 @@ from octavo.errors import OctavoError
 OLDEST, NEWEST, TESTED = "0.12.0", "0.35.0", "0.32.0"
 SGLANG = "1.0.1"  # the release whose source SGLang's rules were read from
 ENGINE_TITLES = {"vllm": "vLLM", "sglang": "SGLang"}
+PLUGIN_OLDEST = "0.31.0"  # the first release with all the hooks that the plugin uses
 PLUGIN_SWITCH = "OCTAVO_VLLM_PLUGIN"
 MAX_TP = 64
 
@@ -108,7 +109,8 @@ def plugin_is_on() -> bool:
 
 
 def plugin_fits(version: Version) -> bool:
-    return version.release[:2] == Version(TESTED).release[:2]
+    """In a later release, the plugin itself compares the hooks as vLLM starts."""
+    return version.release >= Version(PLUGIN_OLDEST).release
 
 
 def this_machine(vllm: Installation, tp: int) -> Target:

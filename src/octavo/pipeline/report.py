@@ -93,6 +93,9 @@ def loader_notes(job: Job) -> list[str]:
 def _loaders(job: Job) -> list[str]:
     model, faults = job.model, loader_faults(job.format, job.layout)
     loaders = [name for name in job.format.loaders if name not in faults]
+    # With --engine sglang, a job that SGLang's rules find fault with has been refused.
+    if job.recipe.engine == "sglang" and "sglang" not in job.format.loaders:
+        loaders.append("sglang")
     if model.tensors_only:
         return [name for name in loaders if name != "octavo"]
     # Without its own files, sentence-transformers would have to guess the pooling or the prompt.

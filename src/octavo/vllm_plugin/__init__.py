@@ -2,8 +2,9 @@
 
 import logging
 
-from octavo.deploy.target import TESTED, parse_version, plugin_fits, plugin_is_on
+from octavo.deploy.target import PLUGIN_OLDEST, parse_version, plugin_fits, plugin_is_on
 from octavo.errors import OctavoError, summary
+from octavo.vllm_plugin import hooks
 
 # A child of vLLM's logger, so that these messages appear in its log.
 log = logging.getLogger("vllm.octavo")
@@ -17,7 +18,9 @@ def register() -> None:
         return
     try:
         if not plugin_fits(parse_version(vllm.__version__)):
-            raise OctavoError(f"they fit vLLM {TESTED}, and this is {vllm.__version__}")
+            raise OctavoError(f"they need vLLM {PLUGIN_OLDEST} or later, and this is {vllm.__version__}")
+        if changed := hooks.first_changed():
+            raise OctavoError(f"vLLM {vllm.__version__} has changed {changed}, so they need another release")
         from octavo.kernels import dispatch
         from octavo.vllm_plugin import configs
 

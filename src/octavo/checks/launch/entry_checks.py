@@ -11,7 +11,7 @@ from octavo.deploy.target import Target
 from octavo.errors import abbreviate
 from octavo.util.files import local_path
 
-MODEL_FIRST = "0.14.0"  # From this release, --served-model-name is refused unless the model comes first.
+MODEL_FIRST = "0.17.0"  # From this release, --served-model-name is refused unless the model comes first.
 
 
 def read_config(draft: Draft, launch: Invocation) -> None:
@@ -47,6 +47,10 @@ def check(draft: Draft, launch: Invocation, target: Target | None, release_is_gi
         remedy = "Give only the model and the flags, or set another entrypoint."
         draft.report("entrypoint", "error", message, remedy, corrected=bool(surplus(launch)))
     container = launch.container
+    sets_up_cann = any("set_env.sh" in word.text for word in launch.context)
+    if container and container.is_ascend and container.entrypoint is not None and not sets_up_cann:
+        message = "The image's own entrypoint prepares the chip's runtime, and another one replaces it here."
+        draft.report("entrypoint", "warning", message, "Drop the entrypoint, and start the command with `vllm serve`.")
     if container and target and (container.is_ascend or container.serves_by_default):
         platform = target.hardware.platform
         is_wrong = container.is_ascend != target.hardware.is_ascend

@@ -36,7 +36,7 @@ _ALIKE = (
     {"granite", "granite4", "granite-20b-fc", "hermes"},
     {"qwen3", "deepseek_r1", "granite_thinking_parser"},
 )
-E5M2_WITHOUT_SCALES = "0.32.0"  # From this release, compressed-tensors without KV scales may have an E5M2 cache.
+E5M2_WITHOUT_SCALES = "0.24.0"  # From this release, compressed-tensors without KV scales may have an E5M2 cache.
 AUTO_ROUND_OVERRIDES = "0.15.0"  # From this release, the config of AutoRound overrides any --quantization.
 
 

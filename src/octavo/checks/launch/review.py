@@ -157,9 +157,9 @@ def _platform(launch: Invocation, given: Given) -> tuple[Release, Target | None]
 
 
 def _open_model(draft: Draft, launch: Invocation, checkpoint: PathLike | None) -> tuple[Source, ModelInfo] | None:
-    opened = plan._open(checkpoint) if checkpoint is not None else None
+    opened = plan.open_model(checkpoint) if checkpoint is not None else None
     try:
-        source, name = opened or plan._open(_model_name(draft, launch))
+        source, name = opened or plan.open_model(_model_name(draft, launch))
         source = model_checks.overridden(source, draft)
         return source, model_info.from_config(source, name[0])
     except (OctavoError, OSError, ValueError) as error:

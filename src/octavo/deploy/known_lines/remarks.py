@@ -1,6 +1,7 @@
 """Warnings that are a risk, and notices that are harmless."""
 
 from octavo.deploy.known_lines.known_line import CHECK, PLAN, KnownLine
+from octavo.deploy.target import TESTED
 
 # fmt: off
 REMARKS = (
@@ -23,7 +24,7 @@ REMARKS = (
     KnownLine("preempted", "warning", r"is preempted by|not enough KV cache space|KV cache pool is full\. Retract",
               "requests are restarted because the KV cache is full.", "Lower --max-num-seqs.", PLAN),
     KnownLine("plugin-stood-down", "warning", r"Octavo's kernels are off",
-              "Octavo's plugin does not fit this vLLM, so the stock kernels run.", "Use the release that it names."),
+              "Octavo's plugin does not fit this vLLM, so the stock kernels run.", f"Use vLLM {TESTED}, or a later Octavo."),
 
     KnownLine("mla-warning", "note", r"compressed-tensors MLA support requires",
               "it only turns off MLA, which few models have. vLLM 0.7.1 prints it for all. It explains no failure."),

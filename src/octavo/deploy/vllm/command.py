@@ -25,7 +25,7 @@ Flags = dict[str, str | None]
 _MARKS = {"<function=": "qwen3_coder", "<tool_call>": "hermes", "[TOOL_CALLS]": "mistral", "ipython": "llama3_json"}
 _SHORT = {"-tp": "--tensor-parallel-size", "-q": "--quantization", "-sc": "--speculative-config"}
 _SHORT["-ep"] = "--enable-expert-parallel"
-_GRANITE_THINKING, _GRANITE_THINKING_SINCE = "granite_thinking_parser", "0.32.0"
+_GRANITE_THINKING, _GRANITE_THINKING_SINCE = "granite_thinking_parser", "0.31.0"
 _MAX_TEMPLATE = 1 << 20  # characters
 
 

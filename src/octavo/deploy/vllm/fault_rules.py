@@ -84,8 +84,7 @@ def _int8_blackwell(**fields: Any) -> Fault:
         id="int8-blackwell", platforms=CUDA, formats=CT, schemes=(W8A8,), routed=False,
         source=f"{_INT8_KERNELS}; csrc, scaled_mm_c3x_sm100.cu and _sm120.cu", command=FROM_SOURCE + " --scheme fp8",
         message="vLLM picks CUTLASS for int8 activations, which has no such kernel on Blackwell, and fails in the "
-                "first "
-                "forward pass.", **fields,
+                "first forward pass.", **fields,
     )  # fmt: skip
 
 

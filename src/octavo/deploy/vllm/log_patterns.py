@@ -2,10 +2,6 @@
 
 import re
 
-from octavo.deploy.known_lines.endings import CRASHES
-
-__all__ = ["CRASHES"]
-
 # SGLang may import vLLM and print its lines too, so any of these decides.
 SGLANG = re.compile(
     r"sglang[/.](?:srt|launch_server|cli)\b|server_args=(?:ServerArgs\(|\{)|(?:Scheduler|Manager|Controller) hit an exc"

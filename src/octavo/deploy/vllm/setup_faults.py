@@ -66,8 +66,7 @@ SETUP_FAULTS = (
     Fault(id="float32-fallback", level="unknown", platforms=CUDA, source=_DTYPES,
           when=lambda c: 75 <= c.sm < 80 and not c.model.scheme and _refuses_float16(c),
           message="This card has no bfloat16, so vLLM runs this architecture in float32. The weights and the cache "
-                  "then "
-                  "take twice the planned memory.", remedy="Use an Ampere card or later."),
+                  "then take twice the planned memory.", remedy="Use an Ampere card or later."),
     Fault(id="float16-overflow", level="warning", platforms=CUDA + A310P, source=_DTYPES,
           when=lambda c: c.sm < 80 and c.model.shape.family.overflows_float16 and not _refuses_float16(c),
           message="This device has no bfloat16, so the model runs in float16, which its activations can overflow.",
@@ -91,6 +90,11 @@ SETUP_FAULTS = (
     Fault(id="fp8-cache", platforms=CPU, source="v1/attention/backends/cpu_attn.py, _get_attn_isa",
           when=lambda c: c.fp8_cache and not has_fp8_cache(c.target),
           message="An FP8 cache needs AVX-512 or AMX, which this CPU lacks.", remedy="Use --kv-cache none."),
+    Fault(id="float16-cache", platforms=CUDA, formats=CT, first="0.16.0", last="0.17.1",
+          when=lambda c: c.model.cache_scales and not c.fp8_cache and c.model.served_dtype(c.target) == "float16",
+          source="config/cache.py, CacheDType",
+          message="KV scales make the cache FP8 in vLLM {version}, which has no flag for a float16 cache.",
+          remedy="Use vLLM 0.18.0 or later."),
     Fault(id="per-head-scales", platforms=CUDA, formats=CT, when=lambda c: c.model.per_head_cache_scales, last="0.14.1",
           source=f"{_Q}/compressed_tensors/compressed_tensors.py, validate_kv_cache_scheme",
           message="vLLM {version} refuses KV scales for each head.", remedy=_ONE_SCALE,
