@@ -63,7 +63,11 @@ def prompt() -> torch.Tensor:
     return torch.randint(1000, 20_000, (1, PROMPT), generator=torch.Generator().manual_seed(next(_seeds)))
 
 
-def run_octavo(model: Any) -> tuple[float, float]:
+def run_octavo(folder: Path) -> tuple[float, float]:
+    """Like every peer, it loads the model for each run, and warms up."""
+    model = octavo.load(folder, "cpu")
+    model.generation_config = GenerationConfig(use_cache=True)
+    model.generate(prompt(), max_new_tokens=2)
     times: list[float] = []
 
     class Clock:
@@ -153,10 +157,7 @@ def peers(source: Path, folder: Path, args: argparse.Namespace) -> dict[str, dic
 def compare(label: str, source: Path, folder: Path, args: argparse.Namespace) -> None:
     if not (folder / "w8a8").exists():
         common.quantize(source, folder / "w8a8", "--no-smooth", "--no-verify")  # Smoothing changes no shape.
-    contenders, model = peers(source, folder, args), octavo.load(folder / "w8a8", "cpu")
-    model.generation_config = GenerationConfig(use_cache=True)
-    run_octavo(model)
-    contenders = {"Octavo": {"": partial(run_octavo, model)}} | contenders
+    contenders = {"Octavo": {"": partial(run_octavo, folder / "w8a8")}} | peers(source, folder, args)
     rates: dict[str, dict[str, list[tuple[float, float]]]] = {name: {} for name in contenders}
     bandwidths = []
     for _ in range(args.rounds):
@@ -177,6 +178,7 @@ def compare(label: str, source: Path, folder: Path, args: argparse.Namespace) ->
             cells += [f"{theirs:.1f}", f"{ours / theirs:.2f}" if theirs else "", setting]
         common.print_row(label, name, *cells)
     if args.rounds:
+        model = octavo.load(folder / "w8a8", "cpu")
         read, limit = bytes_per_token(model) * median("Octavo", 1)[0], statistics.median(bandwidths)
         common.print_row(label, f"Octavo decodes at {read / 1e9:.1f} of {limit / 1e9:.1f} GB/s, {read / limit:.0%}")
 
