@@ -67,10 +67,14 @@ def test_the_compose_file_for_the_mixture_on_two_3090s(compose, tmp_path):
     assert ids(result) == ["obsolete-flag", "obsolete-flag", "marlin-int8-experts"] and not ids(result, "warning")
     assert result["uncorrected"] == ["marlin-int8-experts"] and result["starts"] is False
     assert result["target"] == "2 x RTX 3090 with vLLM 0.20.1" and len(result["launches"]) == 1
-    assert "--dtype auto, --gpu-memory-utilization 0.92, --enable-chunked" in finding(result, "default-flags")["message"]
+    assert (
+        "--dtype auto, --gpu-memory-utilization 0.92, --enable-chunked" in finding(result, "default-flags")["message"]
+    )
     options = {"tp": 2, "mtp": 3, "language_model_only": True, "vllm": "0.20.1"}
     planned = octavo.plan("int8", "3090", **options)
-    assert result["memory"]["fits"] and result["memory"]["weights_bytes_per_device"] == planned["weights_bytes_per_device"]
+    assert (
+        result["memory"]["fits"] and result["memory"]["weights_bytes_per_device"] == planned["weights_bytes_per_device"]
+    )
     mended = yaml.safe_load(textwrap.dedent(text))
     kept = mended["services"]["qwen"]["command"].replace(" --swap-space 0", "").replace(" --disable-log-requests", "")
     assert yaml.safe_load(result["compose"]) == {"command": kept.strip()}
@@ -110,7 +114,11 @@ def test_the_container_on_four_310p_chips(tmp_path):
             '--hf-overrides {"a":1,"rope_parameters":{"factor":2}}',
         ),
         ("--max-model-length 4096 --tp 2", ["unknown-flag"] * 2, "--max-model-len 4096 --tensor-parallel-size 2"),
-        ("\u2014enforce-eager --no-chunked-prefill", ["unknown-flag"] * 2, "--enforce-eager --no-enable-chunked-prefill"),
+        (
+            "\u2014enforce-eager --no-chunked-prefill",
+            ["unknown-flag"] * 2,
+            "--enforce-eager --no-enable-chunked-prefill",
+        ),
         ("--max-num 4", ["ambiguous-flag"], None),
         ("--dtype bf16 --max-model-len 32,768", ["invalid-value"] * 2, "--dtype bfloat16 --max-model-len 32768"),
         ("--gpu-memory-utilization 90", ["invalid-value"], "--gpu-memory-utilization 0.9"),

@@ -65,7 +65,7 @@ def test_damage_is_refused_but_an_edited_template_is_not(install, cli, quantized
     assert prepare(str(out), "::1", None, [], False).arguments
     edited = shutil.copytree(quantized(), tmp_path / "edited")
     (edited / "chat_template.jinja").write_text(f"{tiny.TEMPLATE} ")
-    assert [entry["id"] for entry in prepare(str(edited), "::1", None, [], True).findings] == ["file-changed"]
+    assert damage.ids(vars(prepare(str(edited), "::1", None, [], True)), "warning") == ["file-changed"]
 
 
 @pytest.mark.parametrize(

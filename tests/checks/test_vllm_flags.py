@@ -71,5 +71,7 @@ def test_the_parser_agrees_and_takes_the_corrections(tmp_path):
     commands = [f"vllm serve {line}" for line in LINES] + mended
     answers = call("parse_flags.py", [{"words": shlex.split(command)[1:]} for command in commands], tmp_path)
     expected = [result["ok"] for result in results] + [True] * len(mended)
-    assert [one for one, ok, (answer, _) in zip(commands, expected, answers, strict=True) if ok != answer["accepted"]] == []
+    assert [
+        one for one, ok, (answer, _) in zip(commands, expected, answers, strict=True) if ok != answer["accepted"]
+    ] == []
     assert sum(result["ok"] for result in results) >= 15 and len(mended) >= 22

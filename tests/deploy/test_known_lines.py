@@ -114,7 +114,11 @@ def test_the_frame_decides_what_an_error_means(read, file, function, code, error
     lines = raised_in(file, function, code, error)
     unindented = [line.strip() for line in lines]
     by_ray = [f"(Worker pid=1) {line} [repeated 3x across cluster]" for line in lines]
-    echoed = [f"{ERROR}{error.partition(': ')[2]}", *lines, *traceback(f"RuntimeError: Worker failed with error '{error}'")]
+    echoed = [
+        f"{ERROR}{error.partition(': ')[2]}",
+        *lines,
+        *traceback(f"RuntimeError: Worker failed with error '{error}'"),
+    ]
     for pasted in lines, unindented, unindented[-3:], by_ray, echoed:
         assert ids(read(pasted)) == [expected]
 

@@ -85,7 +85,8 @@ def test_two_workers_at_once(read):
 
 def test_noise_is_told_from_risk(read):
     mla = "compressed-tensors MLA support requires fp8 activations and weights in group 'group_0', but got"
-    lines = [WARNING + mla] * 40 + [f"{WARNING}Using KV cache scaling factor 1.0 for fp8_e4m3.", f"{WARNING}Unheard of"]
+    lines = [WARNING + mla] * 40 + [f"{WARNING}Using KV cache scaling factor 1.0 for fp8_e4m3."]
+    lines.append(f"{WARNING.replace('core.py', 'other.py')}Unheard of")
     result = read([*lines, READY])
     assert result["ok"] and [entry["level"] for entry in result["findings"]] == ["warning", "unknown", "note"]
     assert "40 times) is harmless" in finding(result, "mla-warning")["message"]
@@ -304,7 +305,7 @@ def test_an_error_from_an_import_is_not_the_cause(read, noise):
 def test_a_native_exception_is_quoted_with_its_message(read):
     lines = ["[rank0]:[E ProcessGroupNCCL.cpp:916] Watchdog gave up", "terminate called after throwing 'c10::Error'"]
     result = read([*STARTED, *lines, "  what():  CUDA error: misaligned address"])
-    assert "misaligned address" in finding(result, "aborted")["message"]
+    assert "misaligned address" in finding(result, "kernel-fault")["message"]
     assert "Watchdog gave up" in finding(result, "other-error")["message"]
 
 
@@ -364,7 +365,13 @@ def test_a_warning_does_not_excuse_the_crash_after_it(read):
     ],
 )
 def test_other_signs_of_a_start(read, lines):
-    assert read(lines) | {"logged": {}} == {"ok": True, "outcome": "started", "findings": [], "logged": {}}
+    assert read(lines) | {"logged": {}} == {
+        "ok": True,
+        "outcome": "started",
+        "engine": "vllm",
+        "findings": [],
+        "logged": {},
+    }
 
 
 @pytest.mark.parametrize(

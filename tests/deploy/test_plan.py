@@ -95,7 +95,7 @@ def test_the_misleading_warning(plan):
     ("config", "quantization", "gpu", "options", "errors", "speed"),
     [
         (QWEN3_8B, compressed("int"), "T4", {}, [], "faster"),
-        (QWEN3_8B, compressed("int"), "5090", {}, ["int8-blackwell"], "unknown"),
+        (QWEN3_8B, compressed("int"), "5090", {"vllm": "0.21.0"}, ["int8-blackwell"], "unknown"),
         (QWEN3_8B, compressed("int"), "V100", {}, ["too-old-card"], "unknown"),
         (QWEN3_8B, compressed("int"), "310P", {}, ["ascend-needs-format"], "unknown"),
         (QWEN3_8B, compressed("int"), "910B", {}, [], "faster"),

@@ -47,7 +47,9 @@ def test_the_pool_is_what_the_default_fraction_leaves(plan, gpu, memory, fractio
     ],
 )
 def test_tokens(plan, config, options, token_bytes):
-    assert plan(config, "H200", kv_memory=9 * GIB, **options)["kv_tokens"] == pytest.approx(9 * GIB / token_bytes, abs=1)
+    assert plan(config, "H200", kv_memory=9 * GIB, **options)["kv_tokens"] == pytest.approx(
+        9 * GIB / token_bytes, abs=1
+    )
 
 
 def test_a_hybrid_gives_nearly_half_of_the_pool_to_states(plan):
@@ -104,5 +106,7 @@ def test_compose(plan, tmp_path):
     result = plan(QWEN3_8B, "H100", tp=2, pp=2, compose=tmp_path / "compose.yaml")
     service = yaml.safe_load((tmp_path / "compose.yaml").read_text())["services"]["sglang"]
     assert service["image"] == "lmsysorg/sglang:v1.0.1" and service["ports"] == ["127.0.0.1:30000:30000"]
-    assert " ".join(service["command"]) == f"--model-path /model --served-model-name=model {flags(result)} --host 0.0.0.0"
+    assert (
+        " ".join(service["command"]) == f"--model-path /model --served-model-name=model {flags(result)} --host 0.0.0.0"
+    )
     assert service["deploy"]["resources"]["reservations"]["devices"][0]["count"] == 4

@@ -265,6 +265,7 @@ def test_the_rules_whose_cited_code_has_changed_are_listed(tool, tmp_path):
     (models / "bert.py").rename(models / "elsewhere.py")
     assert run(tmp_path / "vllm")[0] == 0
     (models / "lfm2.py").write_text("def Lfm2Attention():\n    return 2\n")
+    names["_parse"].cache_clear()
     (models / "gpt_oss.py").unlink()
     status, printed = run(tmp_path)
     assert status == 1 and "Lfm2Attention: changed\n  kv-scales-refused" in printed

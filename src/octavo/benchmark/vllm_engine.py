@@ -17,7 +17,8 @@ from octavo.deploy import findings, hardware, model_info, target
 from octavo.deploy.hardware import GIB
 from octavo.deploy.plan import wants_fp8_cache
 from octavo.deploy.target import Installation, Target
-from octavo.deploy.vllm import capacity, command, log_patterns, logs
+from octavo.deploy.known_lines import endings
+from octavo.deploy.vllm import capacity, command, logs
 from octavo.deploy.vllm.capacity import Options
 from octavo.errors import OctavoError
 from octavo.models.model import Model
@@ -261,6 +262,6 @@ def _read_log(log_file: Path) -> dict[str, Any]:
 def _failure_message(diagnosis: dict[str, Any], status: int) -> str:
     if diagnosis["outcome"] == "failed":
         return findings.sentence(findings.Finding(**diagnosis["findings"][0]))
-    if crash := log_patterns.CRASHES.get(-status):
+    if crash := endings.CRASHES.get(-status):
         return f"vLLM was ended by {signal.Signals(-status).name}. {crash.meaning} {crash.remedy}"
     return f"vLLM ended with status {status} and wrote no result, and its log shows no cause that Octavo knows."

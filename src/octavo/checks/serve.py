@@ -16,6 +16,7 @@ from octavo.deploy.model_info import ModelInfo
 from octavo.deploy.vllm import command
 from octavo.errors import OctavoError, VerdictError
 
+
 @dataclass(frozen=True)
 class ServeCommand:
     program: str

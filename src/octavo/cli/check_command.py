@@ -52,7 +52,7 @@ def check(
 ) -> None:
     """Check that a checkpoint is intact and will start, check a launch command, or find out why a server failed."""
     with printing.reporting(as_json):
-        pasted = {"command": _read_pasted()} if command == "-" else {}
+        pasted: dict[str, Any] = {"command": _read_pasted()} if command == "-" else {}
         result = octavo.check(**arguments(context) | pasted)
         if as_json:
             printing.print_json(result)

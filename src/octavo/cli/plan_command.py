@@ -81,7 +81,9 @@ def _print_setups(result: dict[str, Any]) -> None:
     if result["fits"] is None:
         print("\nOctavo cannot size this model's cache, so these are only the set-ups that hold its weights.")
     else:
-        print("\n~ This rests on an estimate of the engine's overheads. --max-model-len sets the context that must fit.")
+        print(
+            "\n~ This rests on an estimate of the engine's overheads. --max-model-len sets the context that must fit."
+        )
     printing.print_paragraph([result["plan_command"]])
 
 

@@ -129,7 +129,8 @@ def finding_lines(findings: Iterable[dict[str, Any]]) -> list[str]:
         if finding["command"]:
             rows.append(["", f"$ {finding['command']}"])
         if finding["versions"]:
-            rows.append(["", f"[{EVIDENCE[finding['evidence']]}; vLLM {finding['versions']}; {finding['source']}]"])
+            releases = f"{finding['engine']} {finding['versions']}"
+            rows.append(["", f"[{EVIDENCE[finding['evidence']]}; {releases}; {finding['source']}]"])
     return _lay_out(rows, UNLIMITED_WIDTH)
 
 

@@ -43,7 +43,10 @@ def of_blocks(sizes: Sizes, shape: Shape) -> list[tuple[Mixers, str | None]]:
     count = sizes.get("num_hidden_layers", len(listed)) or sizes.need("num_hidden_layers")
     if not listed:
         return [((_unlisted(sizes, shape, index),), mlp_kind(sizes, index)) for index in range(count)]
-    entries, one_each = [listed[index % len(listed)] for index in range(count)], not _MLP_BLOCKS.keys().isdisjoint(listed)
+    entries, one_each = (
+        [listed[index % len(listed)] for index in range(count)],
+        not _MLP_BLOCKS.keys().isdisjoint(listed),
+    )
     return [
         (_listed(shape, entry), _MLP_BLOCKS.get(entry) if one_each else mlp_kind(sizes, index))
         for index, entry in enumerate(entries)

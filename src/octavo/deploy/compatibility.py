@@ -222,4 +222,5 @@ def _finding(fault: Fault, case: Case) -> Finding:
         "gpu": gpu_flags(target),
     }
     message, remedy, command = (text.format(**fields) for text in (fault.message, fault.remedy, fault.command))
-    return Finding(fault.id, fault.level, message, remedy, command, fault.level == "error", **_origin(fault, target))
+    origin = _origin(fault, target) | {"engine": target.title}
+    return Finding(fault.id, fault.level, message, remedy, command, fault.level == "error", **origin)

@@ -42,7 +42,10 @@ def render(model: list[str], local: bool, flags: Flags, target: Target, findings
     else:
         volumes = [_mount("${HOME}/.cache/huggingface", "/root/.cache/huggingface") | {"read_only": False}]
         environment.append("HF_TOKEN")
-    service: dict[str, Any] = {"image": _image(target, findings), **({"environment": environment} if environment else {})}
+    service: dict[str, Any] = {
+        "image": _image(target, findings),
+        **({"environment": environment} if environment else {}),
+    }
     service |= _process(model, flags, target) | {"ipc": "host"}
     if target.hardware.is_ascend:
         chips = (f"davinci{number}" for number in range(target.devices))

@@ -22,6 +22,7 @@ class Finding:
     source: str = ""
     versions: str = ""
     evidence: str = ""  # ran, read or reported
+    engine: str = ""  # whose versions those are
 
 
 def passed(findings: Iterable[Finding]) -> bool:

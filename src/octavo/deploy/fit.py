@@ -57,9 +57,15 @@ def fit(model: ModelInfo, target: Target, options: Options, length: int | None, 
     """`length` and `memory` are the user's --max-model-len and --kv-memory, if any."""
     shape, weights = model.shape, weight_bytes.by_stage(model, target, options)
     if target.engine == "sglang":
-        budget, unknown = pool.share(shape, target, options), shape.unknown_cache or pool.unknown(shape, target, options)
+        budget, unknown = (
+            pool.share(shape, target, options),
+            shape.unknown_cache or pool.unknown(shape, target, options),
+        )
     else:
-        budget, unknown = capacity.share(target, options) - capacity.overhead(model, target, options), shape.unknown_cache
+        budget, unknown = (
+            capacity.share(target, options) - capacity.overhead(model, target, options),
+            shape.unknown_cache,
+        )
     rooms = [budget - size if memory is None else memory for size in weights]
     if max(weights) >= target.hardware.memory:
         rooms = [min(room, 0) for room in rooms]
@@ -166,7 +172,7 @@ def _cache_findings(fitted: Fit, model: ModelInfo, target: Target) -> list[Findi
         # An engine measures its own overheads, so an estimate refuses nothing. SGLang starts with any pool at all.
         level: Level = "warning" if fitted.longest and not is_vllm else "unknown" if fitted.estimated else "error"
         return [Finding("cache-too-small", level, message, f"Use {more_room}{shorter}.", stops=level == "error")]
-    if fitted.length == fitted.longest < fitted.context and not fitted.asked:
+    if fitted.length < fitted.context and not fitted.asked:
         outcome = "vLLM starts only with the --max-model-len that `plan` and `serve` add"
         message = (
             f"{opening} model's context of {fitted.context:,} tokens does not fit, and about {fitted.longest:,} does. "
@@ -185,8 +191,8 @@ def _request_findings(fitted: Fit, model: ModelInfo, target: Target) -> list[Fin
     spare = capacity.overhead(model, target, options) // min(filter(None, cache.stage_bytes)) if fitted.estimated else 0
     certain = fitted.blocks + spare < requests
     message = (
-        f"The cache has {'about ' * fitted.estimated}{fitted.blocks:,} blocks, and vLLM does not start a model that has "
-        f"recurrent layers with fewer blocks than the {requests:,} requests of --max-num-seqs."
+        f"The cache has {'about ' * fitted.estimated}{fitted.blocks:,} blocks, and vLLM does not start a model that "
+        f"has recurrent layers with fewer blocks than the {requests:,} requests of --max-num-seqs."
     )
     remedy = f"Use --max-num-seqs {limits(fitted, target).requests or fitted.blocks}, or give the cache more room."
     return [Finding("too-many-requests", "error" if certain else "unknown", message, remedy, stops=certain)]

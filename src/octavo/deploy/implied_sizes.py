@@ -39,7 +39,9 @@ def _indices(sizes: Sizes) -> range:
 
 
 def _mamba1(sizes: Sizes, rank_key: str = "mamba_dt_rank") -> Config:
-    rank = ceil(sizes.need("hidden_size") / 16) if sizes.config.get(rank_key, "auto") == "auto" else sizes.need(rank_key)
+    rank = (
+        ceil(sizes.need("hidden_size") / 16) if sizes.config.get(rank_key, "auto") == "auto" else sizes.need(rank_key)
+    )
     return {"mamba1_rank": rank, "ssm_state_size": sizes.get("state_size", sizes.get("ssm_state_size", 16))}
 
 

@@ -47,7 +47,9 @@ def findings(shape: Shape, target: Target, mtp: int) -> list[Finding]:
     found = [Finding(id, "error", *obstacle, stops=True) for id, obstacle in obstacles.items() if obstacle]
     if target.devices > MACHINE and target.hardware.platform == "cuda":
         message = f"Few machines have {target.devices} cards, and the command is for one machine."
-        remedy = f"For several, add --nnodes, --node-rank and the first one's address, as {target.title}'s manual shows."
+        remedy = (
+            f"For several, add --nnodes, --node-rank and the first one's address, as {target.title}'s manual shows."
+        )
         found.append(Finding("several-machines", "note", message, remedy))
     return found
 
@@ -69,7 +71,9 @@ def _of_experts(shape: Shape, target: Target) -> tuple[str, str] | None:
     ranks, widths = expert_ranks(target), [layer.k for layer in shape.linears if layer.routed and layer.splits_inputs]
     if not target.expert_parallel:
         if widths and ranks > target.tp and widths[0] % ranks:
-            message = f"The {ranks} devices of all replicas share each expert, but do not divide its {widths[0]:,} rows."
+            message = (
+                f"The {ranks} devices of all replicas share each expert, but do not divide its {widths[0]:,} rows."
+            )
             return message, "Add --expert-parallel, or choose another --dp."
         return None
     if not widths:

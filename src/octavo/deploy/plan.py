@@ -112,7 +112,9 @@ def plan(
     if chosen is not current:
         # `quantize` knows of no parallelism but --tp, and of none of the limits that a plan takes.
         plain = Request(on_card(gpu, tp), Options(options.fp8_cache))
-        quantize = variants.quantize_command(chosen, label, plain.target, _column(chosen, plain, chosen)["starts"], vllm)
+        quantize = variants.quantize_command(
+            chosen, label, plain.target, _column(chosen, plain, chosen)["starts"], vllm
+        )
     return {
         "model": current.name,
         "hardware": target.hardware.name,
@@ -143,7 +145,11 @@ def outcome(source: Source, chosen: ModelInfo, request: Request) -> tuple[Fit, l
         options = replace(options, memory_fraction=SHARED_FRACTION)
         notes.append(plan_notes.shared_memory(target))
     if target.engine == "sglang":
-        return fitted, notes + launch.findings(source, chosen), launch.flags(source, chosen, target, options, request.length)
+        return (
+            fitted,
+            notes + launch.findings(source, chosen),
+            launch.flags(source, chosen, target, options, request.length),
+        )
     return fitted, notes, command.flags(source, chosen, target, options, fit.limits(fitted, target))
 
 

@@ -13,7 +13,8 @@ from octavo.deploy.vllm.capacity import Options
 
 # From the smallest to the largest, with a name for `--gpu`.
 CARDS = "RTX-4090", "L40S", "A100", "H100", "H200", "B200"
-# Tensor and pipeline sizes, by their number of devices. A pipeline joins machines, or stands in where heads do not divide.
+# Tensor and pipeline sizes, by their number of devices. A pipeline joins machines, or stands in where
+# the heads do not divide.
 _LAYOUTS = [
     (tp, devices // tp) for devices in (1, 2, 4, 8, 16) for tp in (parallel.MACHINE, 4, 2, 1) if tp <= devices <= 8 * tp
 ]

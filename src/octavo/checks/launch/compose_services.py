@@ -40,7 +40,9 @@ def read(path: Path) -> list[Service]:
     found = []
     for name in services:
         settings = _extended(services, name)
-        fields = {key: _field(settings[key], key, name) for key in ("entrypoint", "command") if settings.get(key) is not None}
+        fields = {
+            key: _field(settings[key], key, name) for key in ("entrypoint", "command") if settings.get(key) is not None
+        }
         found.append(Service(str(name), settings, fields, path.parent))
     return found
 
@@ -77,7 +79,9 @@ def corrected(service: Service, changes: dict[Script, list[str]], secrets: list[
     for key, field in service.fields.items():
         scripts = [field] if isinstance(field, Script) else [word.place.script for word in field if word.place]
         if key == "command" or "command" not in service.fields or changes.keys() & scripts:
-            texts = [redaction.redact(text, secrets) for one in scripts for text in changes.get(one, [one.text.strip()])]
+            texts = [
+                redaction.redact(text, secrets) for one in scripts for text in changes.get(one, [one.text.strip()])
+            ]
             shown[key] = texts[0] if isinstance(field, Script) else texts
     return yaml.dump(shown, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
 

@@ -46,15 +46,23 @@ def check(draft: Draft, tool_parser: str | None) -> None:
     length = draft.number("--max-model-len")
     if tokens and requests and tokens < requests:
         message = f"--max-num-batched-tokens is {tokens:,}, which is under the {requests:,} of --max-num-seqs."
-        draft.report("flag-conflict", "error", message, "Raise it.", draft.set("--max-num-batched-tokens", str(requests)))
+        draft.report(
+            "flag-conflict", "error", message, "Raise it.", draft.set("--max-num-batched-tokens", str(requests))
+        )
     if tokens and length and tokens < length and draft.switch("--enable-chunked-prefill") is False:
         message = f"Without chunked prefill, --max-num-batched-tokens must reach the {length:,} of --max-model-len."
-        draft.report("flag-conflict", "error", message, "Leave chunked prefill on.", draft.drop("--enable-chunked-prefill"))
+        draft.report(
+            "flag-conflict", "error", message, "Leave chunked prefill on.", draft.drop("--enable-chunked-prefill")
+        )
     if draft.last("--kv-cache-memory-bytes") and draft.last("--gpu-memory-utilization"):
         message = "--kv-cache-memory-bytes sets the cache's size, so --gpu-memory-utilization does not."
         draft.report("flag-conflict", "note", message)
     speculation = draft.object("--speculative-config")
-    if speculation.get("method") == "ngram" and "num_speculative_tokens" not in speculation and not draft.last("--spec-tokens"):
+    if (
+        speculation.get("method") == "ngram"
+        and "num_speculative_tokens" not in speculation
+        and not draft.last("--spec-tokens")
+    ):
         message = "--speculative-config lacks num_speculative_tokens."
         draft.report("flag-conflict", "error", message, "Add that key, with a value such as 3.")
 
@@ -76,7 +84,10 @@ def _tools(draft: Draft, suitable: str | None) -> None:
 def devices(draft: Draft, invocation: Invocation) -> None:
     names = "CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"
     counts = [containers.count_ids(invocation.variables.get(name, "")) for name in names]
-    counts += [invocation.container and invocation.container.devices, containers.count_ids(draft.text("--device-ids") or "")]
+    counts += [
+        invocation.container.devices if invocation.container else None,
+        containers.count_ids(draft.text("--device-ids") or ""),
+    ]
     given, sizes = min(filter(None, counts), default=None), parallel_sizes(draft)
     if not given or not sizes or spans_machines(draft):
         return

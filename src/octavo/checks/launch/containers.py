@@ -116,7 +116,9 @@ def short_volume(written: str, text: str) -> tuple[str, str]:
 def mounts(volumes: list[tuple[str, str]], folder: Path) -> dict[str, Path]:
     """A source that is only a name is one of Docker's own volumes."""
     bound = ((source, target) for source, target in volumes if source.startswith(("/", ".", "~")) and target)
-    return {posixpath.normpath(target): folder / local_path(source) for source, target in bound if UNKNOWN not in source}
+    return {
+        posixpath.normpath(target): folder / local_path(source) for source, target in bound if UNKNOWN not in source
+    }
 
 
 def other_devices(files: list[str], environment: dict[str, str]) -> int | None:

@@ -93,7 +93,7 @@ class Draft:
         self.add(finding, self.set(name, *values))
 
     def swap(self, argument: Argument, *words: str | Word) -> bool:
-        """Puts other words in its place. The result is whether the printed command shows that, as no file is changed."""
+        """Puts other words in its place. Returns whether the printed command shows that, as no file is changed."""
         place, own = argument.words[0].place, argument.words
         placed = [Word(word, place=place) if isinstance(word, str) else word for word in words]
         if len(own) > 1 and len(placed) == len(own):

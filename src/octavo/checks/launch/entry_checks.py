@@ -35,7 +35,11 @@ def read_config(draft: Draft, launch: Invocation) -> None:
 
 def surplus(launch: Invocation) -> list[Word]:
     """The words to drop because the image's entrypoint has them. A shell's script cannot just be dropped."""
-    return [] if any(word.text in ("bash", "sh", "/bin/bash", "/bin/sh") for word in launch.repeated) else [*launch.repeated]
+    return (
+        []
+        if any(word.text in ("bash", "sh", "/bin/bash", "/bin/sh") for word in launch.repeated)
+        else [*launch.repeated]
+    )
 
 
 def check(draft: Draft, launch: Invocation, target: Target | None, release_is_given: bool) -> None:
@@ -84,7 +88,9 @@ def _lines(draft: Draft, launch: Invocation) -> None:
 def _release(draft: Draft, launch: Invocation, is_given: bool) -> None:
     release, known = draft.release, flag_table.releases()
     if not release.stock:
-        message = f"The image is not one of vLLM's releases, so it is judged as {release.version}, whose flags may differ."
+        message = (
+            f"The image is not one of vLLM's releases, so it is judged as {release.version}, whose flags may differ."
+        )
         draft.report("image-release", "unknown", message, "Give the release that it holds with --vllm.")
     elif not release.is_covered:
         message = f"The flags are known for vLLM {known[0]} to {known[-1]}, so they are compared with {release.listed}."

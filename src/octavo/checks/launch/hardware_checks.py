@@ -42,8 +42,15 @@ def check_device(draft: Draft, target: Target, model: ModelInfo | None) -> None:
     is_310p = device.platform == "310p"
     if dtype == "bfloat16" and (is_310p or 0 < device.sm < 80):
         better = "float32" if model and model.shape.family.overflows_float16 and not is_310p else "float16"
-        draft.report("dtype", "error", f"The {device.name} has no bfloat16.", f"Use {better}.", draft.set("--dtype", better))
-    elif is_310p and dtype in (None, "auto") and not draft.is_unknown("--dtype") and not (model and model.dtype == "float16"):
+        draft.report(
+            "dtype", "error", f"The {device.name} has no bfloat16.", f"Use {better}.", draft.set("--dtype", better)
+        )
+    elif (
+        is_310p
+        and dtype in (None, "auto")
+        and not draft.is_unknown("--dtype")
+        and not (model and model.dtype == "float16")
+    ):
         message = f"The {device.name} has no bfloat16, which vLLM would take from the model's config."
         finding = Finding("dtype", "error" if model else "warning", message, "Add --dtype float16.", stops=True)
         draft.require(finding, "--dtype", "float16")
@@ -136,7 +143,9 @@ def _planned_flags(draft: Draft, fitted: fit.Fit, planned: Flags, is_planned: bo
         reasons["--compilation-config"] = "vllm-ascend's guide captures only a few graphs on the 310P, in decoding."
         if fitted.fits and is_planned:
             blocks = f"about {fitted.blocks:,}"
-            reasons["--max-num-seqs"] = f"To capture graphs, a hybrid needs a cache block for each request, and has {blocks}."
+            reasons["--max-num-seqs"] = (
+                f"To capture graphs, a hybrid needs a cache block for each request, and has {blocks}."
+            )
     for name, reason in reasons.items():
         if (value := planned.get(name)) and not draft.last(name):
             draft.require(Finding("missing-flag", "warning", reason, f"Add {name} {value}."), name, value)

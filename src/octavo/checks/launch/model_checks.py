@@ -62,7 +62,9 @@ def quantization_name(draft: Draft, is_decisive: bool) -> None:
     """Some configs override the flag, so an unknown name stops vLLM only if `is_decisive`."""
     given = draft.text("--quantization")
     if given and given not in (*draft.release.table["--quantization"][0].registered, "ascend"):
-        level, message, remedy, better = value_checks.refused_name(draft, "--quantization", "registered", given, not is_decisive)
+        level, message, remedy, better = value_checks.refused_name(
+            draft, "--quantization", "registered", given, not is_decisive
+        )
         corrected = bool(better and draft.set("--quantization", better))
         draft.report("invalid-value", level, f"--quantization {message}", remedy, corrected)
 
@@ -78,18 +80,23 @@ def _quantization(draft: Draft, model: ModelInfo) -> None:
     if is_float:
         if given.startswith(_LOADERS):
             message = f"--quantization {given[:40]} needs a checkpoint in that format, and this one is not quantized."
-            draft.report("quantization", "error", message, "Drop it, or quantize the model.", draft.drop("--quantization"))
+            draft.report(
+                "quantization", "error", message, "Drop it, or quantize the model.", draft.drop("--quantization")
+            )
     elif model.format == "ascend":
         message = f"--quantization is {given[:40]}, and the checkpoint is in Ascend's format."
         draft.report("quantization", "error", message, "Use ascend.", draft.set("--quantization", "ascend"))
     elif given == method or (method == "auto-round" and draft.release.since(AUTO_ROUND_OVERRIDES)):
         draft.report("quantization", "note", f"--quantization {given[:40]} is not needed.", remedy)
-    elif (method == model.format or model.foreign) and model.format != "modelopt" and method in (*_METHODS, "auto-round"):
-        if given not in (*_METHODS.get(method, ()), "humming"):
-            message = f"--quantization is {given[:40]}, and the checkpoint's config says {method}."
-            draft.report("quantization", "error", message, remedy, draft.drop("--quantization"))
+    elif _contradicts(given, model):
+        message = f"--quantization is {given[:40]}, and the checkpoint's config says {method}."
+        draft.report("quantization", "error", message, remedy, draft.drop("--quantization"))
 
 
+def _contradicts(given: str, model: ModelInfo) -> bool:
+    is_plain = (model.method == model.format or model.foreign) and model.format != "modelopt"
+    is_known = bool(is_plain) and model.method in (*_METHODS, "auto-round")
+    return is_known and given not in (*_METHODS.get(model.method, ()), "humming")
 
 
 def _context(draft: Draft, source: Source, model: ModelInfo, allowed: bool) -> None:
@@ -167,7 +174,9 @@ def _pooling(draft: Draft, source: Source, model: ModelInfo) -> None:
         draft.require(finding, "--hf-overrides", to_json(needed | given))
     if not draft.last("--chat-template"):
         message = "Without its prompt, this reranker's scores are unreliable."
-        finding = Finding("pooling", "warning", message, "Add this --chat-template, unless your client writes the prompt.")
+        finding = Finding(
+            "pooling", "warning", message, "Add this --chat-template, unless your client writes the prompt."
+        )
         draft.require(finding, "--chat-template", flags["--chat-template"])
 
 

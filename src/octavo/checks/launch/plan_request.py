@@ -30,7 +30,9 @@ def parallel_sizes(draft: Draft) -> Sizes | None:
 def spans_machines(draft: Draft) -> bool:
     uses_ray = "ray" in (draft.text("--distributed-executor-backend"), draft.text("--data-parallel-backend"))
     remote = "size-local", "rank", "start-rank", "address", "external-lb", "hybrid-lb"
-    return uses_ray or (draft.number("--nnodes") or 1) > 1 or any(draft.last(f"--data-parallel-{end}") for end in remote)
+    return (
+        uses_ray or (draft.number("--nnodes") or 1) > 1 or any(draft.last(f"--data-parallel-{end}") for end in remote)
+    )
 
 
 def laid_out(draft: Draft, target: Target) -> Target:

@@ -12,12 +12,13 @@ _VALUE = r"""\\?"[^"]*+"|'[^']*+'|[^\s'";]++"""
 _NAMED = re.compile(rf"(?<![\w.-])(?P<name>[\w.-]*{_ENDING})(?P<sign>=)(?P<value>{_VALUE})", re.IGNORECASE)
 _FLAG = re.compile(rf"(?<![\w.-])(?P<name>--[\w.-]*{_ENDING})(?P<sign>[ \t]+)(?!-)(?P<value>{_VALUE})", re.IGNORECASE)
 _ONLY_A_VARIABLE = re.compile(r"""\\?["']?\$\$?(\w+|\{\w+(:?[-?])?\})\\?["']?""")
+_JSON_KEY = r"(?:\w*(?:api_?key|access_key|secret|password|(?:hf|access|auth)_token)\w*|token)"
 # Each has what leads up to the secret as its first group.
 _UNNAMED = (
     r"(\b)hf_[A-Za-z0-9]{20,}",
     r"(://[^\s/:@]*+:)[^\s/@$]++(?=@)",
     r"""(\bBearer )[^\s'"$\\]++""",
-    r"""(["'](?:\w*(?:api_?key|access_key|secret|password|(?:hf|access|auth)_token)\w*|token)\\?["']: *\\?["'])[^"'$\\]++""",
+    rf"""(["']{_JSON_KEY}\\?["']: *\\?["'])[^"'$\\]++""",
 )
 
 
@@ -36,18 +37,21 @@ def placeholder(name: str) -> str:
     return f"${{{'VLLM_API_KEY' if variable == 'API_KEY' and name.startswith('-') else variable}:?}}"
 
 
-def redact(text: str, secrets: list[str]) -> str:
+def redact(command: str, secrets: list[str]) -> str:
     """`secrets` are values that are hidden wherever they are assigned, whatever the variable's name."""
-
-    def hide(match: re.Match[str]) -> str:
-        return match[0] if is_variable(match["value"]) else match["name"] + match["sign"] + placeholder(match["name"])
-
     for secret in filter(None, secrets):
         assigned = rf"""\b(?P<name>\w+)(?P<sign>=)(?P<value>(["']?){re.escape(secret)}\4)(?![^\s'";])"""
-        text = re.sub(assigned, hide, text)
-    text = _NAMED.sub(hide, text)
-    if "\n" in text or " " in text:
-        text = _FLAG.sub(hide, text)
+        command = re.sub(assigned, _hide, command)
+    return redact_message(_FLAG.sub(_hide, command))
+
+
+def redact_message(text: str) -> str:
+    """In a sentence, the word after a flag is not its value."""
+    text = _NAMED.sub(_hide, text)
     for pattern in _UNNAMED:
         text = re.sub(pattern, rf"\1{placeholder('secret')}", text, flags=re.IGNORECASE)
     return text
+
+
+def _hide(match: re.Match[str]) -> str:
+    return match[0] if is_variable(match["value"]) else match["name"] + match["sign"] + placeholder(match["name"])

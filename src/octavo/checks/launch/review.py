@@ -26,7 +26,6 @@ from octavo.checks.launch.flag_table import Release
 from octavo.checks.launch.invocation import Invocation
 from octavo.checks.launch.shell_words import Script, Word
 from octavo.deploy import compatibility, findings, model_info, plan, target
-from octavo.deploy.findings import Finding
 from octavo.deploy.model_info import ModelInfo
 from octavo.deploy.shape import split_obstacle
 from octavo.deploy.target import Target
@@ -105,12 +104,16 @@ def _review(found: list[Invocation], origin: Script | Service, given: Given) -> 
     secrets = [word.text for one in draft.arguments if redaction.is_secret(one.spelling) for word in one.values]
     entry_checks.read_config(draft, launch)
     spelling_checks.check(draft)
-    is_ascend = bool(launch.container and launch.container.is_ascend) or bool(deployment and deployment.hardware.is_ascend)
+    is_ascend = bool(launch.container and launch.container.is_ascend) or bool(
+        deployment and deployment.hardware.is_ascend
+    )
     value_checks.check(draft, is_ascend)
     conflict_checks.repeats(draft, launch.words)
     entry_checks.check(draft, launch, deployment, given.vllm is not None)
     if len(found) > 1:
-        draft.report("unchecked", "unknown", f"Only the first of {len(found)} launches is checked.", "Check each alone.")
+        draft.report(
+            "unchecked", "unknown", f"Only the first of {len(found)} launches is checked.", "Check each alone."
+        )
     if isinstance(origin, Service) and "extends" in origin.settings:
         message = "The service extends one in another file, which is not read."
         draft.report("unchecked", "unknown", message, "Check what `docker compose config` prints.")
@@ -118,11 +121,10 @@ def _review(found: list[Invocation], origin: Script | Service, given: Given) -> 
     figures = _check_against(draft, launch, opened, deployment)
     model = opened[1] if opened else None
 
-    def redacted(finding: Finding) -> Finding:
-        texts = {key: redaction.redact(getattr(finding, key), secrets) for key in ("message", "command")}
-        return replace(finding, message=texts["message"], command=texts["command"])
-
-    report = list(map(redacted, draft.findings))
+    report = [
+        replace(one, message=redaction.redact_message(one.message), command=redaction.redact(one.command, secrets))
+        for one in draft.findings
+    ]
     starts = findings.starts(report)
     left = [finding for finding in draft.findings if finding.level == "error" and finding not in draft.corrected]
     return {
@@ -148,7 +150,8 @@ def _review(found: list[Invocation], origin: Script | Service, given: Given) -> 
 
 def _platform(launch: Invocation, given: Given) -> tuple[Release, Target | None]:
     container = launch.container
-    vllm, gpu = given.vllm or (container and container.release), given.gpu or (container and container.gpu)
+    vllm = given.vllm or (container.release if container else None)
+    gpu = given.gpu or (container.gpu if container else None)
     if given.driver and not gpu:
         raise OctavoError("--driver is about some hardware. Add --gpu NAME.")
     deployment = target.resolve(gpu, 1, vllm, driver=given.driver) if gpu else None

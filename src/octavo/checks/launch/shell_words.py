@@ -123,6 +123,7 @@ def _read_gap(gap: str, following: str, script: Script) -> tuple[bool, bool]:
     """Whether the space ends a command, and whether it is a faulty continuation. No command starts with a dash."""
     if script.syntax == "compose":
         return False, "\\" in gap
+    gap = re.sub(r"#[^\n]*", "", gap)  # A backslash in a comment continues nothing.
     if not re.search(r"[\\\n]", re.sub(_CONTINUATION, "", gap)):
         return False, False
     ends = "\n" in re.sub(r"[\\`^][^\n]*\n", "", gap) and not following.startswith("-")
@@ -159,7 +160,9 @@ def _substitute(text: str, variables: dict[str, str], quoted: bool = False) -> s
 def _expand(place: Place, variables: dict[str, str]) -> list[Word]:
     script, raw = place.script, place.raw
     expanded = _interpolate(raw) if script.in_compose else raw
-    expanded = _substitute(expanded, variables) if script.syntax == "shell" else re.sub(_PLACEHOLDER, _outside, expanded)
+    expanded = (
+        _substitute(expanded, variables) if script.syntax == "shell" else re.sub(_PLACEHOLDER, _outside, expanded)
+    )
     with suppress(ValueError):
         texts, written = shlex.split(expanded), " ".join(shlex.split(raw))
         if len(texts) == 1:

@@ -9,6 +9,7 @@ from octavo.checks.launch import flag_table, obsolete_flags, redaction
 from octavo.checks.launch.draft import Draft
 from octavo.checks.launch.flag_table import Table
 from octavo.checks.launch.vllm_arguments import Argument
+from octavo.deploy.findings import Level
 from octavo.errors import abbreviate
 
 # Similarities, out of 100. A name is suggested from the first, and put in the corrected command from the second.
@@ -58,15 +59,17 @@ def _missing(draft: Draft, argument: Argument) -> None:
     name = spelling.replace("--no-", "--", 1)
     if last or obsolete_flags.is_listed(name):
         gone = f" The last known release with it is {last}." if last else ""
-        remedy = _retire(draft, argument, not release.predates_table)
-        draft.report("obsolete-flag", level, f"{label(argument)} is obsolete: {lacks} such flag.{gone}", *remedy)
+        retired = _retire(draft, argument, not release.predates_table)
+        draft.report("obsolete-flag", level, f"{label(argument)} is obsolete: {lacks} such flag.{gone}", *retired)
     elif len(matches := flag_table.completions(spelling, release.table)) > 1 and not _meant(spelling, release.table)[1]:
         message = f"{label(argument)} could be {abbreviate(matches, 4)}."
         draft.report("ambiguous-flag", level, message, "Write it in full.")
     elif first:
         older = ["--limit-mm-per-prompt", '{"image":0,"video":0}'] if spelling == "--language-model-only" else []
         remedy = f"Use vLLM {first} or later, or " + (f"{' '.join(older)}." if older else "drop it.")
-        draft.report("newer-flag", level, f"{lacks} {label(argument)} yet.", remedy, sure and draft.swap(argument, *older))
+        draft.report(
+            "newer-flag", level, f"{lacks} {label(argument)} yet.", remedy, sure and draft.swap(argument, *older)
+        )
     else:
         meant, is_close = _meant(spelling, release.table)
         corrected = sure and (_rename(draft, argument, meant) if is_close else not meant and draft.swap(argument))
@@ -104,17 +107,21 @@ def _retire(draft: Draft, argument: Argument, correct: bool) -> tuple[str, bool]
 
 
 def _stray_words(draft: Draft) -> None:
-    model, previous = draft.model, None
-    for argument in draft.arguments:
+    """Each run of them is reported once."""
+    model, flag, is_reported = draft.model, None, False
+    for argument in list(draft.arguments):
         word = argument.words[0]
-        follows_stray = previous and not previous.spelling and previous is not model
-        if not argument.spelling and argument is not model and word.is_known and not follows_stray:
-            if previous and redaction.is_secret(previous.spelling):
-                word = type(word)("A word")
-            where = f" after {label(previous)}" if previous and previous.spelling else ""
-            remedy = "Drop it, or put quotes around the value that it is a part of."
-            if word.text.startswith("#"):
-                remedy = "Within a YAML string, # starts no comment. Move the comment out of it."
-            level = "error" if not previous or previous.flag or not previous.spelling else "unknown"
-            draft.report("stray-word", level, f"{word.text[:40]!r}{where} belongs to no flag.", remedy)  # type: ignore[arg-type]
-        previous = argument
+        if argument.spelling or argument is model:
+            flag, is_reported = argument if argument.spelling else None, False
+            continue
+        # After a secret, it may be a part of that, so it is neither quoted nor kept.
+        is_secret = bool(flag and word.is_known and redaction.is_secret(flag.spelling) and draft.swap(argument))
+        if is_reported or not word.is_known:
+            continue
+        subject = ("A word" if is_secret else repr(word.text[:40])) + (f" after {label(flag)}" if flag else "")
+        remedy = "Drop it, or put quotes around the value that it is a part of."
+        if word.text.startswith("#"):
+            remedy = "Within a YAML string, # starts no comment. Move the comment out of it."
+        level: Level = "unknown" if flag and not flag.flag else "error"
+        draft.report("stray-word", level, f"{subject} belongs to no flag.", remedy, is_secret)
+        is_reported = True

@@ -162,7 +162,9 @@ def _parser(draft: Draft, name: str, extensible: bool) -> None:
     level, message, remedy, better = refused_name(draft, name, "registered", text, extensible)
     if level == "error" and name == "--tool-call-parser" and not draft.switch("--enable-auto-tool-choice"):
         level = "warning"  # vLLM looks the parser up only with that flag.
-    draft.report("unknown-parser", level, f"{label(argument)} {message}", remedy, bool(better and draft.set(name, better)))
+    draft.report(
+        "unknown-parser", level, f"{label(argument)} {message}", remedy, bool(better and draft.set(name, better))
+    )
 
 
 def _speculative_method(draft: Draft, extensible: bool) -> None:

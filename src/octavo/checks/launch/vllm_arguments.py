@@ -87,7 +87,9 @@ def _flag(word: Word, table: Table) -> Argument:
         spelling, values = "--optimization-level", values or [Word(spelling[2:], place=word.place)] * (spelling != "-O")
     elif spelling[:2] in table and not flag_table.completions(spelling, table) and len(name) <= len("-qgptq"):
         spelling, key, values = spelling[:2], "", [Word(word.text[2:], place=word.place)]
-    matches = [] if obsolete_flags.is_listed(spelling) and spelling not in table else flag_table.completions(spelling, table)
+    matches = (
+        [] if obsolete_flags.is_listed(spelling) and spelling not in table else flag_table.completions(spelling, table)
+    )
     flag, on = table[matches[0]] if len(matches) == 1 else (None, True)
     return Argument([word], spelling, flag, on, key, values)
 
@@ -102,7 +104,9 @@ def _takes(argument: Argument, word: Word, release: Release) -> bool:
         other = release.last_with(lambda table: argument.spelling in table)
         flag = flag_table.table(other)[argument.spelling][0] if other else None
     if not flag:
-        return not taken and (word.text.lower() in ("true", "false") or not obsolete_flags.was_switch(argument.spelling))
+        return not taken and (
+            word.text.lower() in ("true", "false") or not obsolete_flags.was_switch(argument.spelling)
+        )
     if flag.is_switch:
         return not taken and word.text.lower() in ("true", "false", "0", "1")
     if flag.nargs in ("+", "*") and not argument.key:

@@ -51,7 +51,8 @@ CAUSE_MISSING = KnownLine(
     r"Engine core initialization failed|WorkerProc (?:initialization )?failed|Worker failed with error|EngineDeadError"
     r"|Engine process failed to start|EngineCore (?:failed to start|encountered a fatal)|WorkerProc hit an exception"
     r"|AsyncLLM output_handler failed|got fatal signal from worker|Engine background task failed"
-    r"|Received sigquit from a child|SIGQUIT received\. |Initialization failed\. Please see the error|scheduler is dead",
+    r"|Received sigquit from a child|SIGQUIT received\. |Initialization failed\. Please see the error"
+    r"|scheduler is dead",
     "That only reports the failure of another process, and the cause is not in this log.",
     "Give the whole log, with standard error. If that is all, the system may have killed it for memory.")
 EXIT_AFTER_WORK = KnownLine(

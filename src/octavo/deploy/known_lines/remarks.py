@@ -24,7 +24,8 @@ REMARKS = (
     KnownLine("preempted", "warning", r"is preempted by|not enough KV cache space|KV cache pool is full\. Retract",
               "requests are restarted because the KV cache is full.", "Lower --max-num-seqs.", PLAN),
     KnownLine("plugin-stood-down", "warning", r"Octavo's kernels are off",
-              "Octavo's plugin does not fit this vLLM, so the stock kernels run.", f"Use vLLM {TESTED}, or a later Octavo."),
+              "Octavo's plugin does not fit this vLLM, so the stock kernels run.",
+              f"Use vLLM {TESTED}, or a later Octavo."),
 
     KnownLine("mla-warning", "note", r"compressed-tensors MLA support requires",
               "it only turns off MLA, which few models have. vLLM 0.7.1 prints it for all. It explains no failure."),
@@ -33,7 +34,8 @@ REMARKS = (
     KnownLine("padding-layers", "note", r"Add \d+ padding layers", "it costs only that share of the cache."),
     KnownLine("mamba-mode", "note", r"Mamba cache mode is set to|Prefix caching in Mamba cache|Reset SSM cache type",
               "it says how a hybrid's state is cached."),
-    KnownLine("untuned-experts", "note", r"Using default MoE (?:kernel )?config", "the experts run, perhaps a little slower."),
+    KnownLine("untuned-experts", "note", r"Using default MoE (?:kernel )?config",
+              "the experts run, perhaps a little slower."),
     KnownLine("sampling-defaults", "note", r"Default (vLLM )?sampling parameters have been overridden",
               "the model's generation_config.json is in use."),
     KnownLine("optional-part", "note", r"Triton (is )?not installed|Pin memory is not supported|FlashInfer is not avail"

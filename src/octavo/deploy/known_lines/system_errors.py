@@ -54,8 +54,8 @@ ERRORS = (
     KnownLine("no-compiler", "error",
               r"Failed to find C compiler|Python\.h: No such file|InvalidCxxCompiler|cannot find -lcuda"
               r"|Command '\['\S{0,200}(?:gcc|cc|clang)', '\S{0,200}(?:main|cuda_utils|launcher)\.c'",
-              "Triton and torch compile helpers at run time, and that needs a C compiler, Python's headers and libcuda."
-              , "Install build-essential and the python3-dev of this Python, and check that libcuda.so is on the path."),
+              "Triton and torch compile helpers at run time, which needs a C compiler, Python's headers and libcuda.",
+              "Install build-essential and this Python's python3-dev, and check that libcuda.so is on the path."),
     KnownLine("jit-build", "error", r"Ninja build failed|Error building extension|Command '\['ninja', ",
               "A kernel that is compiled at run time did not build. The compiler's own message is near this line.",
               "Point CUDA_HOME at a toolkit of torch's CUDA version, and clear ~/.cache/flashinfer. If the compiler "
@@ -116,7 +116,7 @@ ERRORS = (
               secondary=True),
     KnownLine("start-timeout", "error", r"Timed out waiting for (?:new )?engine core processes to start",
               "The engine took longer to load than the server waits.", "Raise VLLM_ENGINE_READY_TIMEOUT_S.",
-              secondary=True),
+              vllm_only=True, secondary=True),
     KnownLine("hang", "error",
               r"Watchdog caught collective operation timeout|RPC call to \w+ timed out|[Ww]atchdog timeout \("
               r"|Engine iteration timed out",

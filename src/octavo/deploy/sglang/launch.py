@@ -16,7 +16,11 @@ WITHOUT_TOWER = "gemma4_text", "deepseek_v4"
 # SGLang's names for vLLM's parsers (`srt/function_call/function_call_parser.py` and `srt/parser/reasoning_parser.py`).
 # It has none for the tool calls of Granite 3.
 _TOOL_PARSERS = {"hermes": "qwen", "qwen3_coder": "qwen3_coder", "llama3_json": "llama3", "mistral": "mistral"}
-_REASONING_PARSERS = {"qwen3": "qwen3", "deepseek_r1": "deepseek-r1", "granite_thinking_parser": "granite_thinking_parser"}
+_REASONING_PARSERS = {
+    "qwen3": "qwen3",
+    "deepseek_r1": "deepseek-r1",
+    "granite_thinking_parser": "granite_thinking_parser",
+}
 
 
 def flags(source: Source, model: ModelInfo, target: Target, options: Options, length: int | None) -> Flags:

@@ -45,7 +45,9 @@ def unknown(shape: Shape, target: Target, options: Options) -> str | None:
 
 def share(shape: Shape, target: Target, options: Options) -> int:
     """The bytes for the weights and the pool: a fraction of what is free once the driver has its part."""
-    return int((target.hardware.memory - RUNTIME) * (options.memory_fraction or default_fraction(shape, target, options)))
+    return int(
+        (target.hardware.memory - RUNTIME) * (options.memory_fraction or default_fraction(shape, target, options))
+    )
 
 
 def default_fraction(shape: Shape, target: Target, options: Options) -> float:

@@ -85,8 +85,8 @@ class Cache:
 def prefix_caching(shape: Shape, target: Target, options: Options) -> bool:
     """Off on the 310P, where it is reported to fail, and for a hybrid's draft head on a CPU, which lacks a kernel.
 
-    vLLM leaves it off without attention (`config/model.py`). Before 0.28.0 it would keep one of Mamba's states for every
-    block of tokens (the mode `all` in `models/config.py`), so the plan does not turn it on there.
+    vLLM leaves it off without attention (`config/model.py`). Before 0.28.0 it would keep one of Mamba's states for
+    every block of tokens (the mode `all` in `models/config.py`), so the plan does not turn it on there.
     """
     platform, mixer = target.hardware.platform, shape.recurrent
     if mixer and (not shape.heads or (mixer.name.startswith("Mamba") and not target.since("0.28.0"))):

@@ -138,7 +138,8 @@ FP8_FAULTS = (
           when=lambda c: not (c.group or uses_plugin(c) or has_amx(c)), source=_KERNELS,
           message="This CPU has no FP8 arithmetic, so vLLM's own kernel is slower than 16 bits.",
           remedy=f"{PLUGIN} Or take it to int8.", command=_TO_INT8),
-    Fault(id="cpu-fp8", level="note", platforms=CPU, schemes=(FP8,), when=uses_plugin, source="Octavo's plugin",
+    Fault(id="cpu-fp8", level="note", platforms=CPU, schemes=(FP8,), when=uses_plugin, evidence="ran",
+          source="Octavo's plugin",
           message="This CPU has no FP8 arithmetic, so Octavo's kernels widen the weights as they read them.",
           remedy="For long prompts and large batches, int8 is faster.", command=_TO_INT8),
 )

@@ -5,8 +5,8 @@ import re
 # SGLang may import vLLM and print its lines too, so any of these decides.
 SGLANG = re.compile(
     r"sglang[/.](?:srt|launch_server|cli)\b|server_args=(?:ServerArgs\(|\{)|(?:Scheduler|Manager|Controller) hit an exc"
-    r"|Received sigquit from|SIGQUIT received\. |Load weight (?:begin|end)\.|The server is fired up|--mem-fraction-static"
-    r"|Capture cuda graph (?:begin|failed)|(?:Prefill|Decode) batch[.,] #"
+    r"|Received sigquit from|SIGQUIT received\. |Load weight (?:begin|end)\.|The server is fired up"
+    r"|--mem-fraction-static|Capture cuda graph (?:begin|failed)|(?:Prefill|Decode) batch[.,] #"
 )
 
 LAUNCH = re.compile(

@@ -17,7 +17,9 @@ MAX_MESSAGE, MAX_BARE_LINES = 400, 3
 
 _FIGURES = {
     "vllm": re.compile(r"(?:LLM engine \(v|server version |\s\sversion )(\d[\w.+]*)"),
-    "weights_gib": re.compile(r"(?:(?:Model loading|Loading model weights) took |Load weight end\..*usage=)([\d.]+) ?G"),
+    "weights_gib": re.compile(
+        r"(?:(?:Model loading|Loading model weights) took |Load weight end\..*usage=)([\d.]+) ?G"
+    ),
     "kv_memory_gib": re.compile(r"Available KV cache memory: ([\d.]+) GiB"),
     "kv_tokens": re.compile(r"(?:KV cache size: |^max_total_num_tokens=)(\d(?:,?\d)*)"),
     "max_concurrency": re.compile(r"Maximum concurrency for [\d,]+ tokens per request: ([\d.]+)x"),
@@ -180,7 +182,9 @@ def _read_message(log: Scan, line: Line) -> None:
         log.is_log = log.is_log or not _PROSE.match(entry.text)
     elif (remark := lookup.remark(text)) or (line.level == "WARNING" and line.has_header):
         log.warnings.add(entry, remark)
-    is_listed = line.has_header and line.level != "INFO" and not (log.failures[-1:] == [entry] or log.suspects[-1:] == [entry])
+    is_listed = (
+        line.has_header and line.level != "INFO" and not (log.failures[-1:] == [entry] or log.suspects[-1:] == [entry])
+    )
     if is_listed and len(log.open_messages) < MAX_PROCESSES:
         log.open_messages[line.process] = line.header, entry
 

@@ -22,7 +22,7 @@ _Cause = tuple[Failure, KnownLine | None]
 
 
 def read(file: str | os.PathLike[str]) -> dict[str, Any]:
-    """`outcome` is `failed`, `not-started`, `started` or `not-a-log`. `engine` is `vllm` unless the log shows SGLang."""
+    """`outcome` is `failed`, `not-started`, `started` or `not-a-log`. `engine` is `vllm` or `sglang`."""
     path = local_path(file)
     try:
         log = scan(read_lines(path))
@@ -125,9 +125,7 @@ def _is_unknown_exception(failure: Failure) -> bool:
 def _last_resort(log: Scan) -> list[_Cause]:
     """The most informative failure, when none names a cause."""
     candidates: list[_Cause] = [(failure, None) for failure in log.failures if not failure.text]
-    candidates += [
-        (failure, endings.CAUSE_MISSING) for failure in log.failures if endings.ECHO.search(failure.text)
-    ]
+    candidates += [(failure, endings.CAUSE_MISSING) for failure in log.failures if endings.ECHO.search(failure.text)]
     candidates += [(failure, None) for failure in log.failures if endings.VAGUE.search(failure.text)]
     if not candidates and log.error_lines.first:
         # It is taken out so that it is not listed again among the other errors.
