@@ -12,12 +12,16 @@ CASES += [("llama", {}), ("llama", {"scheme": "fp8"}), ("llama", {"scheme": "w8a
 
 
 @pytest.mark.parametrize(("model_type", "choices"), CASES, ids=str)
-def test_tuning_lowers_the_loss(original, out, model_type, choices):
+def test_tuning_lowers_the_loss(original, tmp_path, out, model_type, choices):
     recipe = Recipe(method="autoround", steps=25, samples=3, **choices)
-    losses = octavo.quantize(original(model_type), out, recipe, verify=False)["rounding"]["losses"].values()
+    # One token that changes its experts outweighs all that tuning gains here, so each token goes to all of them.
+    config = tiny.config_of(model_type).get_text_config()
+    experts = getattr(config, "num_experts", None) or getattr(config, "num_local_experts", None)
+    source = tiny.save(tmp_path / "moe", model_type, num_experts_per_tok=experts) if experts else original(model_type)
+    losses = octavo.quantize(source, out, recipe, verify=False)["rounding"]["losses"].values()
     assert len(losses) == 3 and all(0 < after <= before for before, after in losses)
     assert sum(after for _, after in losses) < 0.99 * sum(before for before, _ in losses)
-    judges.assert_agrees_with_the_library(out, original(model_type))
+    judges.assert_agrees_with_the_library(out, source)
 
 
 def test_the_reported_loss_is_that_of_the_checkpoint(original, tmp_path, out):

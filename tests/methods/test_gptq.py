@@ -75,7 +75,7 @@ def test_stacking_and_splitting_change_nothing(monkeypatch):
 def test_hessians_follow_smoothing(original, monkeypatch, kernel):
     """One pass before smoothing gives what a pass after it would, with the tokens weighted as they were."""
     monkeypatch.setenv("OCTAVO_KERNEL", kernel)
-    monkeypatch.setattr(fast_matmul, "PANEL", 40)
+    monkeypatch.setattr(fast_matmul, "PANEL", 64)
     model = opened(original())
     block, (hidden, calls) = load_block(model, 0), Walker(model).calls(tiny.token_ids(120)[0].tolist())
     sites, inputs = discover(model).sites[0], []

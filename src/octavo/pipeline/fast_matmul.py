@@ -19,6 +19,7 @@ from octavo.scheme import W8A8, W8A16
 from octavo.util import devices
 
 # The Hessian is computed in panels of this width that end at its diagonal, which saves nearly half of the work.
+# The width is a multiple of every kernel's own panel.
 PANEL, GPU_PANEL = 128, 1024
 # With fewer tokens than this, rounding and packing a layer costs about as much time as it saves.
 MIN_TOKENS = 4096
