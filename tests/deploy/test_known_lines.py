@@ -67,6 +67,11 @@ ERRORS = {
     "package-versions": "ImportError: cannot import name 'Abc' from 'transformers.utils' (/env/utils.py)",
     "missing-package": "ModuleNotFoundError: No module named 'timm'",
     "nccl": "RuntimeError: NCCL error: unhandled system error (run with NCCL_DEBUG=INFO for details)",
+    "kernel-operands": "RuntimeError: Expected a.dtype() == torch::kInt8 to be true, but got false.",
+    "cublas": "RuntimeError: CUDA error: CUBLAS_STATUS_NOT_SUPPORTED when calling `cublasLtMatmul()`",
+    "not-finite": "ValueError: Out of range float values are not JSON compliant: nan",
+    "engine-bug": "TypeError: Method.apply() got an unexpected keyword argument 'bias'",
+    "virtual-gpu": "RuntimeError: UVA is not available",
     "ascend-flag": "KeyError: 'layers.0.mlp.down_proj.deq_scale'",
     "ascend-environment": "OSError: libatb.so: cannot open shared object file: No such file or directory",
 }
@@ -107,6 +112,17 @@ def test_each_kind_is_named_once(read, expected):
         ("rope.py", "forward", "a * b", "RuntimeError: a (2) must match the size of tensor b (4)", "root-cause"),
         ("abc_mtp.py", "load_weights", "params[name]", "KeyError: 'layers.9.eh_proj.weight_scale'", "draft-weights"),
         ("config.py", "get", "self.quant_description[name]", "KeyError: 'lm_head.weight'", "ascend-description"),
+        ("layers/quantization/abc.py", "create", "raise", "NotImplementedError: Only SiLU", "method-refuses"),
+        ("layers/fused_moe/abc.py", "apply", "raise", "ValueError: A bias is not supported", "experts-refused"),
+        ("layers/rotary.py", "apply", "raise", "ValueError: A bias is not supported", "root-cause"),
+        ("layers/quantization/abc.py", "create", "assert a == b", "AssertionError", "method-mismatch"),
+        (
+            "layers/linear.py",
+            "apply",
+            "f(x)",
+            "RuntimeError: mat1 and mat2 shapes cannot be multiplied",
+            "packed-as-float",
+        ),
         ("abc.py", "__init__", "assert self.total_num_heads % tp_size == 0", "AssertionError", "tensor-parallel"),
     ],
 )
@@ -149,9 +165,10 @@ def test_an_sglang_failure_is_answered_with_its_own_flags(read):
     for wrapped in sglang_crash(OOM), [f"sglang-1  | {line}" for line in sglang_crash(OOM)]:
         result = read(wrapped)
         cause = finding(result, "out-of-memory")
-        assert ids(result) == ["out-of-memory"] and "--mem-fraction-static" in cause["remedy"] and not cause["command"]
+        assert ids(result) == ["out-of-memory"] and "--mem-fraction-static" in cause["remedy"]
+        assert cause["command"].endswith("--engine sglang")
     unknown = finding(read(sglang_crash("TypeError: unheard of")), "root-cause")
-    assert "does not know" in unknown["remedy"] and "--gpu" not in unknown["command"]
+    assert "does not know" in unknown["remedy"] and unknown["command"].endswith("--engine sglang")
     assert ids(read(sglang_crash(ERRORS["bitsandbytes-plugin"]))) == ["unknown-method"]
 
 
@@ -179,7 +196,7 @@ def test_sglang_outlives_a_requests_error_but_not_its_schedulers(read):
 
 
 def test_no_advice_for_sglang_has_vllms_flags():
-    vllms = re.compile(r"vLLM|VLLM_|--max-model-len|--max-num-seqs|--gpu-memory|--enforce-eager|octavo plan|the plan")
+    vllms = re.compile(r"vLLM|VLLM_|--max-model-len|--max-num-seqs|--gpu-memory|--enforce-eager")
     for known in *lookup.ERRORS, *remarks.REMARKS, *endings.CRASHES.values():
         reworded = known.for_engine("SGLang")
         assert known.vllm_only or not vllms.search(f"{reworded.meaning} {reworded.remedy} {reworded.command}"), known.id

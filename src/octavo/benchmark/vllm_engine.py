@@ -15,9 +15,9 @@ from typing import Any
 from octavo.benchmark.peak_memory import session_peak
 from octavo.deploy import findings, hardware, model_info, target
 from octavo.deploy.hardware import GIB
+from octavo.deploy.known_lines import endings
 from octavo.deploy.plan import wants_fp8_cache
 from octavo.deploy.target import Installation, Target
-from octavo.deploy.known_lines import endings
 from octavo.deploy.vllm import capacity, command, logs
 from octavo.deploy.vllm.capacity import Options
 from octavo.errors import OctavoError

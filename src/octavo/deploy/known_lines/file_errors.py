@@ -21,8 +21,9 @@ ERRORS = (
               "Check the path, and in a container that it is mounted. For a private repository, set HF_TOKEN."),
     KnownLine("gguf", "error",
               r"GGUF model with architecture|Unknown gguf model_type|Failed to map GGUF param|Unsupported GGUF quant"
-              r"|Unrecognised GGUF reference|ValueError: Architecture \w+ not supported|valid GGMLQuantizationType",
-              "vLLM's GGUF loader does not cover this architecture or tensor type.",
+              r"|Unrecognised GGUF reference|ValueError: Architecture \w+ not supported|valid GGMLQuantizationType"
+              r"|GGUF quantization hasn't supported",
+              "vLLM's GGUF loader does not cover this architecture, tensor type or split.",
               "Serve a safetensors checkpoint. Octavo converts Q8_0 files.", CONVERT),
     KnownLine("gguf-plugin", "error", r"\.gguf' is not a valid JSON|Unknown quantization method: gguf",
               "This vLLM does not read GGUF by itself. From 0.24.0, that takes a plugin.",

@@ -65,7 +65,7 @@ ERRORS = (
               "The chosen kernels for the experts do not support this scheme, model or GPU.",
               "Drop --moe-backend and any variable that selects one, or choose one that the message lists."),
     KnownLine("no-kernel", "error",
-              r"Failed to find a kernel that can implement|Marlin does not support weight_bits|INC on CPU: unsupported"
+              r"Failed to find a kernel that can implement|Marlin does not support \w+ ?=|INC on CPU: unsupported"
               r"|No [\w ]{1,20} MoE backends? (?:supports|available)|Unsupported \w+ MoE backend"
               r"|scheme is not supported for|No compressed-tensors compatible scheme|Unsupported FusedMoe scheme"
               r"|Unsupported num_bits = |Unsupported quantization config: bits|-bit weight quantization is supported"
@@ -86,7 +86,7 @@ ERRORS = (
               "octavo run CHECKPOINT PROMPT"),
     KnownLine("no-kernel-image", "error",
               r"no kernel image is available|No compiled \w+ for |invalid device function|hipErrorNoBinaryForGpu"
-              r"|No implemented \w+ for current compute|cudaErrorNoKernelImageForDevice",
+              r"|No implemented \w+ for current compute|cudaErrorNoKernelImageForDevice|Unsupported GPU architecture",
               "torch, vLLM or a kernel library was built without this kernel for the GPU's architecture.",
               "Install a build for this GPU. Blackwell needs one for CUDA 12.8 or later, and cards before Turing an "
               "older release."),
@@ -140,6 +140,7 @@ ERRORS = (
               r"FP8 KV cache (?:on CPU requires|is not supported)|does not support \S{1,20} kv-cache"
               r"|[Ww]ith FP8 KV cache not yet supported|Unsupported data type of kv cache|kv_cache_dtype not supported"
               r"|--kv-cache-dtype \S+ requires|(?:Invalid|Unsupported) kv_cache_dtype|not support FP8 KV cache"
+              r"|Unsupported KV cache dtype|non 1\.0 q_scale is not|query and key must have the same dtype"
               r"|Error: --kv-cache-dtype is not supported|FlashAttention .{0,30}only supports? fp16 and bf16",
               "This device or attention backend does not have the cache's type.",
               "Add --kv-cache-dtype bfloat16, or choose another --attention-backend."),
@@ -153,12 +154,13 @@ ERRORS = (
               r"|Error: .{0,60}[Hh]ead[ _](?:size|dim\w*) .{0,40}not (?:be )?supported|not support attention sinks"
               r"|Sinks are only supported|FlashAttention only supports Ampere|FlashAttention v3 Backend requires"
               r"|No operator found for `memory_efficient|build does not support (?:headdim|tanh)"
-              r"|Attention .{0,30}is only supported on SM",
+              r"|Attention .{0,30}is only supported on SM|FA[23] is only supported on devices",
               "The attention backend does not support this combination of GPU, model and cache.",
               "Drop --attention-backend and --kv-cache-dtype, or choose a backend that this GPU has."),
     KnownLine("graph-capture", "error",
-              r"operation not permitted when stream is capturing|operation failed due to a previous error during capt",
-              "An operation ran that a CUDA graph cannot hold.", "Add --enforce-eager.", secondary=True),
+              r"operation not permitted when stream is capturing|operation failed due to a previous error during capt"
+              r"|Exception: Capture cuda graph failed",
+              "An operation failed while a CUDA graph was being captured.", "Add --enforce-eager.", secondary=True),
     KnownLine("torch-compile", "error", r"torch\._dynamo\.exc\.(?:Unsupported|UserError)|ConstraintViolationError",
               "torch.compile cannot trace this model with this quantization method.", "Add --enforce-eager.",
               sglang="Drop --enable-torch-compile, and add --disable-prefill-cuda-graph."),

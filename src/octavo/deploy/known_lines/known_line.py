@@ -36,8 +36,9 @@ _SGLANG_TERMS = {
     "VLLM_ROCM_USE_AITER": "SGLANG_USE_AITER",
 }
 _VLLM_TERM = re.compile("|".join(_SGLANG_TERMS))
-# Octavo's plan and its verdict on a GPU hold only for vLLM.
-_SGLANG_COMMANDS = {PLAN: "", CHECK_ON_GPU: CHECK, UPGRADE: "pip install -U sglang"}
+_SGLANG_COMMANDS = {UPGRADE: "pip install -U sglang"} | {
+    command: f"{command} --engine sglang" for command in (PLAN, CHECK_ON_GPU, QUANTIZE, REQUANTIZE)
+}
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,12 @@ class KnownLine:
             self,
             meaning=_reword(self.meaning),
             remedy=self.sglang or _reword(self.remedy),
-            command=_SGLANG_COMMANDS.get(self.command, self.command),
+            command=command_for(self.command, engine),
         )
+
+
+def command_for(command: str, engine: Engine) -> str:
+    return command if engine == "vLLM" else _SGLANG_COMMANDS.get(command, command)
 
 
 def _reword(text: str) -> str:

@@ -5,6 +5,7 @@ import re
 from octavo.deploy.known_lines import (
     ascend_errors,
     file_errors,
+    general_errors,
     kernel_errors,
     memory_errors,
     setting_errors,
@@ -15,7 +16,16 @@ from octavo.deploy.known_lines.known_line import Engine, KnownLine
 from octavo.deploy.known_lines.remarks import REMARKS
 
 # The first match wins, so a specific error stands before a general one that shares its words.
-_TOPICS = ascend_errors, memory_errors, kernel_errors, weight_errors, setting_errors, file_errors, system_errors
+_TOPICS = (
+    ascend_errors,
+    memory_errors,
+    kernel_errors,
+    weight_errors,
+    setting_errors,
+    file_errors,
+    system_errors,
+    general_errors,
+)
 ERRORS = sorted((known for topic in _TOPICS for known in topic.ERRORS), key=lambda known: known.secondary)
 
 # Most lines match nothing, and one search shows that sooner than many.

@@ -25,7 +25,8 @@ ERRORS = (
               "The model overflows in float16, so vLLM refuses that type.",
               "Add --dtype bfloat16, or --dtype float32 on a card without it. Drop any --quantization gptq or awq, "
               "whose kernels need float16."),
-    KnownLine("method-dtype", "error", r"is not supported for quantization method \S+ Supported dtypes",
+    KnownLine("method-dtype", "error",
+              r"is not supported for quantization method \S+ Supported dtypes|float16 is required for",
               "The quantization method's kernels do not compute in the model's type.",
               "Drop any --quantization, so that vLLM may choose other kernels, or set a --dtype that the message lists."
               ),
@@ -73,6 +74,9 @@ ERRORS = (
     KnownLine("runner", "error", r"not support `--runner|This model does not support (?:generation|pooling)",
               "The model is not of the kind that --runner or the request asks for.",
               "Use --runner pooling for embedders and rerankers, and drop it for generation."),
+    KnownLine("media-limit", "error", r"At most \d+ \w+\(s\) may be provided|is only supported for multimodal models",
+              "A request or a flag has more images, videos or recordings than the server or the model takes.",
+              "Raise the limit for each prompt, or drop it for a text model."),
     KnownLine("prompt-too-long", "error",
               r"Error: .{0,120}(?:maximum context length is|is longer than the (?:maximum model|model's context) len)",
               "A request was longer than the server's context.", "Shorten it, or raise --max-model-len.",

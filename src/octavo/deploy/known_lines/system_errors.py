@@ -27,7 +27,8 @@ ERRORS = (
     KnownLine("no-device", "error",
               r"Failed to infer device type|Error: No (?:CUDA|HIP) GPUs are available|Error: Found no NVIDIA driver"
               r"|Error: .{0,40}libcuda\.so[.\d]*: cannot open|Error: .{0,40}no CUDA-capable device|Device string must "
-              r"not be empty|Error: No accelerator \(|Torch not compiled with CUDA|could not select device driver",
+              r"not be empty|Error: No accelerator \(|Torch not compiled with CUDA|could not select device driver"
+              r"|Error: CUDA unknown error - |No supported device detected",
               "vLLM sees no device of the kind that it was built for.",
               "Check nvidia-smi and CUDA_VISIBLE_DEVICES, and in Docker add --gpus all. Other devices and CPUs need "
               "their own builds."),
@@ -87,6 +88,15 @@ ERRORS = (
               r"|requires the following packages that were not found|is not installed.{0,120}pip install",
               "A package that this model or method needs is not in vLLM's environment.",
               "Install the one that the message names."),
+    KnownLine("virtual-gpu", "error",
+              r"NVML_SUCCESS == r INTERNAL ASSERT|UVA is not available|CUDA error: operation not supported"
+              r"|invalid literal for int\(\) with base 10: '(?:GPU|MIG)-",
+              "vLLM uses a feature that a MIG slice, a virtual GPU or WSL lacks. On a slice, the NVML assertion "
+              "usually hides a lack of memory.",
+              "Select devices by number, lower --gpu-memory-utilization, or use a whole GPU."),
+    KnownLine("process-limit", "error", r"\[Errno 24\] Too many open files|Error: can't start new thread",
+              "The process reached the system's limit on files or threads.",
+              "Raise it with ulimit, or in Docker with --ulimit and --pids-limit."),
     KnownLine("port", "error", r"[Aa]ddress already in use|EADDRINUSE", "Another program has the port.",
               "Choose another --port."),
     KnownLine("shared-memory", "error",

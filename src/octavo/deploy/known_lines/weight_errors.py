@@ -126,7 +126,8 @@ ERRORS = (
               CHECK),
     KnownLine("tensors", "error",
               rf"{_NO_PARAMETER}|{_WRONG_SHAPE}|size mismatch|weights (?:were|are) not initialized from"
-              r"|weight_scale .{0,200}was never loaded|found activation scales are None",
+              r"|Error\(s\) in loading state_dict|weight_scale .{0,200}was never loaded"
+              r"|found activation scales are None",
               "The checkpoint's tensors are not those that vLLM builds from its config.",
               "Find where. If the check finds no fault, use a later release.", CHECK),
     KnownLine("tensors", "error", _ANY_SHAPE, "A tensor does not have the shape that vLLM derives from the config.",

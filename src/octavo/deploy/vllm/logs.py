@@ -7,7 +7,7 @@ from typing import Any
 from octavo.deploy import findings
 from octavo.deploy.findings import Finding
 from octavo.deploy.known_lines import ascend_errors, endings, lookup
-from octavo.deploy.known_lines.known_line import CHECK, CHECK_ON_GPU, Engine, KnownLine
+from octavo.deploy.known_lines.known_line import CHECK_ON_GPU, Engine, KnownLine, command_for
 from octavo.deploy.tracebacks import Failure
 from octavo.deploy.vllm.log_lines import read_lines
 from octavo.deploy.vllm.log_scan import Scan, Tally, scan
@@ -148,7 +148,7 @@ def _cause(failure: Failure, known: KnownLine | None, log: Scan, is_root: bool) 
         known = known.for_engine(log.engine)
         return Finding(known.id, "error", f"{message} {known.meaning}", known.remedy, known.command, True)
     remedy = "Octavo does not know this error. Rule out the checkpoint first."
-    return Finding("root-cause", "error", message, remedy, CHECK_ON_GPU if log.engine == "vLLM" else CHECK, True)
+    return Finding("root-cause", "error", message, remedy, command_for(CHECK_ON_GPU, log.engine), True)
 
 
 def _no_start(log: Scan) -> Finding:
