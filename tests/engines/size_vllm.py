@@ -20,7 +20,9 @@ class Sized(Exception):
 
 def stop_before_allocating(request, weights):
     from vllm.distributed import get_world_group
+    from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager
     from vllm.model_executor.model_loader import base_loader, dummy_loader
+    from vllm.platforms.cpu import CpuPlatform
     from vllm.v1.executor.abstract import Executor
     from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -32,6 +34,11 @@ def stop_before_allocating(request, weights):
         executor.shutdown()
         raise Sized
 
+    def any_backend(backend, attn_selector_config, choose=CpuPlatform.get_attn_backend_cls, **options):
+        return choose(backend, attn_selector_config._replace(use_sparse=False), **options)
+
+    CpuPlatform.get_attn_backend_cls = staticmethod(any_backend)
+    ExpertMapManager.get_compressed_map_string = lambda _: ""  # It would read a tensor that has no values.
     dummy_loader.DummyModelLoader.load_weights = lambda *_: None
     base_loader.process_weights_after_loading = record
     CPUWorker.determine_available_memory = lambda _: request["memory"]

@@ -9,9 +9,16 @@ from octavo.errors import OctavoError
 MAX_SIZE = 1 << 40
 
 _SPELLINGS = {
-    "hidden_size": ("n_embd", "n_embed", "d_model", "vt_hidden_size"),
-    "num_hidden_layers": ("n_layer", "n_layers", "num_layers", "vt_num_hidden_layers"),
-    "num_attention_heads": ("n_head", "n_heads", "vt_num_attention_heads"),
+    "hidden_size": ("n_embd", "n_embed", "d_model", "emb_dim", "vt_hidden_size"),
+    "num_hidden_layers": ("n_layer", "n_layers", "num_layers", "decoder_layers", "vt_num_hidden_layers"),
+    "num_attention_heads": (
+        "n_head",
+        "n_heads",
+        "num_heads",
+        "attention_heads",
+        "decoder_attention_heads",
+        "vt_num_attention_heads",
+    ),
     "num_key_value_heads": ("num_kv_heads", "n_head_kv", "multi_query_group_num", "num_attention_groups"),
     "intermediate_size": ("n_inner", "ffn_dim", "ffn_hidden_size", "vt_intermediate_size"),
     "head_dim": ("attention_head_dim",),
@@ -59,7 +66,8 @@ class Sizes:
 
     def need(self, key: str) -> int:
         if not (value := self.get(key)):
-            raise OctavoError(f"The config of {self.name} has no {key}. Give the config.json of a language model.")
+            remedy = "Give the config.json of a language model that an engine serves."
+            raise OctavoError(f"The config of {self.name} has no {key}, which a plan needs. {remedy}")
         return value
 
     def listed(self, key: str) -> list[Any]:

@@ -100,6 +100,31 @@ def _dbrx(sizes: Sizes) -> Config:
     return experts | {"num_key_value_heads": attention.get("kv_n_heads", 1)}
 
 
+def _shared_indexers(sizes: Sizes) -> Config:
+    """vLLM goes by these keys, and not by the `indexer_types` that transformers derives (`models/deepseek_v2.py`)."""
+    pattern, period = sizes.listed("index_topk_pattern"), sizes.get("index_topk_freq", 1)
+    offset = sizes.get("index_skip_topk_offset") if "index_skip_topk_offset" in sizes.config else 2
+
+    def is_shared(index: int) -> bool:
+        return pattern[index : index + 1] == ["S"] if pattern else max(index - offset + 1, 0) % period > 0
+
+    return {"indexer_types": ["shared" if is_shared(index) else "full" for index in _indices(sizes)]}
+
+
+def _kimi_linear(sizes: Sizes) -> Config:
+    """transformers saves at the top level what the published config has in `linear_attn_config`."""
+    if not (heads := sizes.get("linear_num_heads")):
+        return {}
+    kernel = sizes.get("linear_conv_kernel_dim", 4)
+    return {
+        "linear_attn_config": {
+            "num_heads": heads,
+            "head_dim": sizes.need("linear_head_dim"),
+            "short_conv_kernel_size": kernel,
+        }
+    }
+
+
 def _longcat(sizes: Sizes) -> Config:
     """A block has two layers of attention and two MLPs, and one set of experts beside them."""
     return {"num_hidden_layers": 2 * sizes.need("num_layers"), "mlp_layer_types": ["both", "dense"]}
@@ -119,11 +144,14 @@ def _minicpm3(sizes: Sizes) -> Config:
 _TRANSLATIONS: dict[str, Callable[[Sizes], Config]] = {
     "bamba": _bamba,
     "dbrx": _dbrx,
+    "deepseek_v32": _shared_indexers,
     "falcon": _falcon,
     "falcon_h1": lambda _: {"layer_types": ["hybrid"]},
     "falcon_mamba": _mamba,
+    "glm_moe_dsa": _shared_indexers,
     "granitemoehybrid": _granite_hybrid,
     "jamba": _jamba,
+    "kimi_linear": _kimi_linear,
     "longcat_flash": _longcat,
     "mamba": _mamba,
     "mamba2": _mamba2,

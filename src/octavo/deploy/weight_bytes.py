@@ -12,13 +12,14 @@ from octavo.deploy.target import Target
 from octavo.deploy.vllm.capacity import Options
 from octavo.scheme import W8A16
 
-# vLLM builds the embedding of most other models on every stage of a pipeline, until `_EMBEDDING_ONCE_SINCE`.
+# vLLM builds both tables of most other models on every stage of a pipeline, until `_EMBEDDING_ONCE_SINCE`.
 _EMBEDDING_ONCE = {
     *("llama", "mistral", "phi3", "qwen2", "qwen3", "granite", "falcon_h1", "glm4_moe", "glm4_moe_lite"),
     *("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm_moe_dsa", "kimi_k2", "minimax_m2"),
 }
 _EMBEDDING_ONCE_SINCE = "0.35.0"
 _EMBEDDING_ALWAYS = {"gemma2", "gemma4_text", "granitemoe", "lfm2", "mixtral"}
+_HEAD_ONCE = {"qwen3_5_text", "qwen3_5_moe_text", "lfm2"}  # in every release
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,10 @@ def by_stage(model: ModelInfo, target: Target, options: Options) -> list[int]:
         divided = share * parts.divided + parts.vision  # Every stage builds the vision tower.
         if stage == 0 or not _embeds_once(shape, target) or (is_last and (parts.shares_table or options.mtp)):
             divided += parts.embedding
+        if not parts.shares_table and (is_last or not (_embeds_once(shape, target) or shape.model_type in _HEAD_ONCE)):
+            divided += parts.head
         if is_last:
-            divided += (0 if parts.shares_table else parts.head) + parts.draft - parts.draft_experts
+            divided += parts.draft - parts.draft_experts
             size += parts.draft_experts * parallel.expert_share(shape, target)
         sizes.append(round(size + divided / target.tp))
     return sizes

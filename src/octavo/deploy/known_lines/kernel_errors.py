@@ -152,6 +152,7 @@ ERRORS = (
     KnownLine("attention-backend", "error",
               r"No valid (?:attention|MLA prefill) backend|Selected backend \S+ is not valid|Invalid attention backend"
               r"|Error: .{0,60}[Hh]ead[ _](?:size|dim\w*) .{0,40}not (?:be )?supported|not support attention sinks"
+              r"|Sparse Attention is not supported"
               r"|Sinks are only supported|FlashAttention only supports Ampere|FlashAttention v3 Backend requires"
               r"|No operator found for `memory_efficient|build does not support (?:headdim|tanh)"
               r"|Attention .{0,30}is only supported on SM|FA[23] is only supported on devices",
