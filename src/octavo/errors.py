@@ -44,7 +44,11 @@ class UnreadableError(OctavoError):
 
 
 class MisplacedTensorError(OctavoError):
-    """A tensor does not fit the config's model. vLLM fails on such a tensor, but not on a missing one."""
+    """A tensor does not fit the config's model. vLLM fails on such a tensor."""
+
+
+class MissingTensorError(OctavoError):
+    """A tensor is absent, and not merely misnamed. vLLM notices that only in a float model."""
 
 
 class UnknownModelError(OctavoError):

@@ -35,6 +35,7 @@ def test_check_agrees_with_the_start_and_reads_the_log(tmp_path):
         octavo.quantize(source, tmp_path / name, Recipe(samples=4, **choices), verify=False)
     folders = [dense, *(tmp_path / name for name in recipes)]
     folders += [damage.damaged(tmp_path / "w8a8", tmp_path / name, name) for name in DAMAGES]
+    folders += [damage.damaged(dense, tmp_path / "float-without-norm", "no-norm")]
 
     prompt, rows = tiny.token_ids()[0].tolist(), {}
     for folder, (answer, log) in zip(folders, attempt(folders, prompt, tmp_path), strict=True):
@@ -43,9 +44,9 @@ def test_check_agrees_with_the_start_and_reads_the_log(tmp_path):
         verdict, read = octavo.check(folder, gpu="cpu", vllm="0.32.0"), octavo.check(log=log)
         rows[folder.name] = verdict["starts"], bool(answer), verdict["ok"], right, ids(read)
     for name, (foretold, started, ok, right, causes) in rows.items():
-        assert foretold in (started, None) and ok == right and bool(causes) != started, (name, rows[name])
-    assert sum(foretold is not None for foretold, *_ in rows.values()) >= 12
+        assert foretold == started and ok == right and bool(causes) != started, (name, rows[name])
     expected = {"w8a16": "no-kernel", "gptq": "no-kernel", "experts": "no-kernel", "cut": "damaged-file"}
+    expected["cut-tokenizer"] = "damaged-file"
     expected |= {"half-a-group": "fused-group", "stray-tensor": "tensors", "static-fp8": "cpu-static-fp8"}
     assert {name: rows[name][4][0] for name in expected} == expected
 

@@ -53,7 +53,10 @@ DAMAGES = {
         _tensors(lambda tensors: tensors.update({"model.layers.0.mlp.extra.weight": torch.ones(4)})),
         "stray-tensors",
     ),
-    "no-scale": (_tensors(lambda tensors: tensors.pop(f"{LAYER}.weight_scale")), "config-against-tensors"),
+    "no-scale": (
+        _tensors(lambda tensors: tensors.pop("model.layers.0.mlp.down_proj.weight_scale")),
+        "config-against-tensors",
+    ),
     "no-norm": (_tensors(lambda tensors: tensors.pop("model.norm.weight")), "config-against-tensors"),
     "half-a-group": (_half_a_group, "fused-group"),
     "undeclared-float": (_to_float("model.layers.1.mlp.down_proj"), "undeclared-float"),

@@ -13,7 +13,14 @@ from octavo.checkpoint.store import Store, hub_store, open_store
 from octavo.checkpoint.views import Quantized
 from octavo.deploy.compatibility import cache_command
 from octavo.deploy.findings import Finding, Level
-from octavo.errors import MisplacedTensorError, OctavoError, UnknownModelError, UnreadableError, abbreviate
+from octavo.errors import (
+    MisplacedTensorError,
+    MissingTensorError,
+    OctavoError,
+    UnknownModelError,
+    UnreadableError,
+    abbreviate,
+)
 from octavo.families.layer_names import ROUTERS, fused_group
 from octavo.formats import catalogue, decoding, opening
 from octavo.formats.format import Format, cache_keys
@@ -21,7 +28,7 @@ from octavo.models.architecture import why_unbuildable
 from octavo.models.cache_hooks import attention_layers
 from octavo.models.model import CACHE_SCALES, SCALES, Model, is_tied, linear_shape, stored_scheme, unexpected_tensors
 from octavo.registry import GGUF_FILE
-from octavo.scheme import Scheme
+from octavo.scheme import W8A16, Scheme
 
 
 def examine(source: Source, name: str) -> tuple[Model | None, list[Finding]]:
@@ -51,8 +58,7 @@ def examine(source: Source, name: str) -> tuple[Model | None, list[Finding]]:
     except UnreadableError:
         raise
     except OctavoError as error:
-        stops = True if isinstance(error, MisplacedTensorError) else None
-        return None, [*findings, from_error("config-against-tensors", error, stops)]
+        return None, [*findings, from_error("config-against-tensors", error, _stops_vllm(error, source))]
     if reason := why_unbuildable(source, "this model"):
         message = (
             f"{reason}. Its files, scales and quantization config were checked, but not whether a tensor is missing or "
@@ -64,6 +70,13 @@ def examine(source: Source, name: str) -> tuple[Model | None, list[Finding]]:
         message = "Only the headers were fetched, so the values of scales were not checked."
         findings.append(Finding("headers-only", "note", message, "To check those, run this again on a copy."))
     return model, findings
+
+
+def _stops_vllm(error: OctavoError, source: Source) -> bool | None:
+    """vLLM's `model_loader/default_loader.py` looks for missing tensors only in a float model."""
+    if isinstance(error, MissingTensorError):
+        return not quant_config.is_quantized(source)
+    return True if isinstance(error, MisplacedTensorError) else None
 
 
 def from_error(id: str, error: OctavoError, stops: bool | None = None) -> Finding:
@@ -140,7 +153,10 @@ def _layers(model: Model, name: str) -> Iterator[Finding]:
         yield Finding("undeclared-format", "error", message, "Write the config anew.", rewrite, stops=True)
     if undeclared := _undeclared_floats(model, format, layers):
         message = f"The config says that these layers are quantized, but they are float: {abbreviate(undeclared)}."
-        yield Finding("undeclared-float", "error", message, "Write the config anew from the tensors.", rewrite)
+        # vLLM casts a float weight to the codes' type, but a packed layer has no `weight` to load it into.
+        packed = {scheme.base == W8A16 for scheme in layers.values() if scheme}
+        stops = packed.pop() if len(packed) == 1 and format.name == "compressed-tensors" else None
+        yield Finding("undeclared-float", "error", message, "Write the config anew from the tensors.", rewrite, stops)
 
     quantized = [weight for weight, key in model.stored_as.items() if isinstance(model.store[key], Quantized)]
     expected = {*layers, model.head}

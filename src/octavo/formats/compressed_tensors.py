@@ -216,7 +216,8 @@ def _read(source: Source, store: Store) -> Store:
     for layer in dict.fromkeys([*with_scales, *coded]):
         is_embedding = "Embedding" in groups and re.search("embed|wte", layer)
         target = target_of(layer) or ("Embedding" if is_embedding else "Linear")
-        if ignored(layer) or target not in schemes:
+        is_float_table = layer.endswith("embed_tokens") and target == "Linear" and layer not in coded
+        if ignored(layer) or target not in schemes or (is_float_table and f"{layer}.weight" in store):
             raise contradiction(f"{layer} is quantized, but config.json says that it is not", MisplacedTensorError)
         if (groups[target].get("format") or config.get("format")) == "pack-quantized":
             require(store, f"{layer}.weight_packed")

@@ -11,7 +11,7 @@ from octavo.checkpoint.quant_config import unreadable
 from octavo.checkpoint.source import Source
 from octavo.checkpoint.store import Store, Stored
 from octavo.checkpoint.views import Quantized
-from octavo.errors import MisplacedTensorError, OctavoError
+from octavo.errors import MisplacedTensorError, MissingTensorError, OctavoError
 from octavo.families.known import CONV1D_TYPES
 from octavo.scheme import Scheme
 from octavo.weight import QuantizedWeight
@@ -36,7 +36,10 @@ def require(store: Store, name: str, shapes: Shapes = (), dtype: torch.dtype | N
     """The tensor, which must have one of these shapes. If none is given, it must be a matrix."""
     stored = store.get(name)
     if stored is None:
-        raise contradiction(f"{name} is missing")
+        layer = name.rpartition(".")[0]
+        others = {key for key in store if key.startswith(f"{layer}.")} - {f"{layer}.weight", f"{layer}.bias"}
+        is_absent = name.endswith("_scale") and not others
+        raise contradiction(f"{name} is missing", MissingTensorError if is_absent else OctavoError)
     if not shapes and len(stored.shape) != 2:
         raise unreadable(f"a quantized tensor that is not a matrix ({name})")
     if shapes and stored.shape not in shapes:

@@ -18,7 +18,7 @@ from octavo.checkpoint.kinds import named_architecture
 from octavo.checkpoint.source import Source
 from octavo.checkpoint.store import Store, Stored
 from octavo.checkpoint.views import Quantized, recast
-from octavo.errors import MisplacedTensorError, OctavoError, abbreviate
+from octavo.errors import MisplacedTensorError, MissingTensorError, OctavoError, abbreviate
 from octavo.families.family import Family
 from octavo.families.known import FAMILIES
 from octavo.families.layer_names import draft_head
@@ -198,7 +198,8 @@ def _require_parameters(
     expected = skeleton.state_dict()
     parameters = dict(skeleton.named_parameters(remove_duplicate=False))
     if missing := [name for name in parameters if name not in stored_as and name not in converted]:
-        raise OctavoError(
+        kind = MissingTensorError if store.keys() <= set(stored_as.values()) else OctavoError
+        raise kind(
             f"{source.name} lacks {abbreviate(missing)}. Check that its config.json and weights belong together."
         )
     for name, key in stored_as.items():
