@@ -26,7 +26,7 @@ struct Shape {
 };
 
 // The prefetch distances in bytes when there is only one tile, which is memory-bound, and for each stream of one row.
-constexpr int kTileAhead = 16384, kStreamAhead = 512;
+constexpr int kTileAhead = 16384, kStreamAhead = kLanes > 8 ? 1024 : 512;
 // W8A8's 32-bit totals hold this many K values, as 65,536 * 255 * 128 < 2^31.
 constexpr int64_t kHeldValues = 65536;
 

@@ -41,6 +41,13 @@ def test_fewer_threads_are_not_kept_if_they_are_slower(monkeypatch):
     assert chosen.count(8) > 0.95 * len(chosen)
 
 
+def test_brief_preemptions_take_no_thread_away():
+    chooser = contention.ThreadChooser(2)
+    chooser._steps = 4
+    chooser._choose(contention.Usage(100, 0, 0), contention.Usage(100.1, 0.197, 8))
+    assert chooser.threads == 2
+
+
 def test_generate_restores_the_threads(quantized, monkeypatch):
     model, before, seen = octavo.load(quantized("llama")), torch.get_num_threads(), []
     monkeypatch.setattr(contention, "WINDOW_SECONDS", 0)

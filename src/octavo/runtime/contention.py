@@ -14,8 +14,9 @@ from octavo import _native
 
 # Steps are judged in windows of at least this length.
 WINDOW_SECONDS = 0.1
-# A thread that shares its core is preempted every few milliseconds, and one that does not hardly ever.
-PREEMPTIONS_PER_SECOND = 30
+# A thread that shares its core is preempted every few milliseconds. The kernel's own threads can preempt as often, but
+# they take almost no time, so at least this part of a core must be lost too.
+PREEMPTIONS_PER_SECOND, LOST_CORES = 30, 0.2
 # A choice stands for this long, and then the other is tried again.
 HOLD_SECONDS = 5.0
 
@@ -52,11 +53,12 @@ class ThreadChooser:
     def _choose(self, start: Usage, now: Usage) -> None:
         seconds, before, self._before_trial = now.seconds - start.seconds, self._before_trial, None
         is_preempted = now.preemptions - start.preemptions > PREEMPTIONS_PER_SECOND * seconds
+        cores = (now.cpu_seconds - start.cpu_seconds) / seconds
+        is_crowded = is_preempted and cores < self.threads - LOST_CORES
         if before and seconds / self._steps > before[1]:
             self.threads, self._no_fewer_until = before[0], now.seconds + HOLD_SECONDS
-        elif is_preempted and self.threads > 1 and now.seconds >= self._no_fewer_until:
+        elif is_crowded and self.threads > 1 and now.seconds >= self._no_fewer_until:
             self._before_trial, self._no_more_until = (self.threads, seconds / self._steps), now.seconds + HOLD_SECONDS
-            cores = int((now.cpu_seconds - start.cpu_seconds) / seconds)
-            self.threads = max(1, min(self.threads - 1, cores))
+            self.threads = max(1, min(self.threads - 1, int(cores)))
         elif now.seconds >= self._no_more_until:
             self.threads = self._most
