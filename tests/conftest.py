@@ -45,6 +45,12 @@ def pytest_runtest_setup(item):
         pytest.skip("Needs an NVIDIA GPU: make test-gpu")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_locations(tmp_path_factory):
+    """The paths of the tests' models are not remembered in the user's cache."""
+    constants.HF_ASSETS_CACHE = os.environ["HF_ASSETS_CACHE"] = str(tmp_path_factory.mktemp("assets"))
+
+
 @pytest.fixture(scope="session")
 def original(tmp_path_factory):
     """Gives the folder of a tiny model, which tests share and must not change."""

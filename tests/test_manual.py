@@ -4,8 +4,10 @@ import json
 import re
 import shlex
 import shutil
+from itertools import cycle
 from pathlib import Path
 
+import adapters
 import multimodal
 import pytest
 import retrieval_set
@@ -13,11 +15,14 @@ import surface
 import tiny
 from retrievers import SENTIMENT, classifier
 
+from octavo.benchmark import bench
+from octavo.cli import conversation
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 CARD = ROOT / "docs/smollm2/README.md"
 # These need vLLM, a GPU or the Hub's data, or take minutes. Other tests run them where they can run.
-ELSEWHERE = re.compile(r"octavo serve|--engine vllm|--device cuda|--tasks|--recipe examples/")
+ELSEWHERE = re.compile(r"octavo serve|--engine vllm|--device cuda|--tasks (?!questions)|--recipe examples/")
 SLOW = "encoder-decoders.md", "vision-language-models.md"
 BRIEF = {"bench": "--input-len 8 --output-len 2 --num-prompts 2 --repeats 1", "run": "--max-tokens 4"}
 
@@ -105,6 +110,11 @@ def workdir(tmp_path_factory, original, quantized):
     (folder / "vllm.log").write_text(
         "INFO 12-25 10:00:00 [api_server.py:1] vLLM API server version 0.12.0\nINFO: Application startup complete.\n"
     )
+    adapters.save(folder / tiny.SMOLLM, folder)[0].rename(folder / "my-adapter")
+    shutil.copytree(original(), folder / "runs/checkpoint-500", ignore=shutil.ignore_patterns("tok*", "*.jinja"))
+    theirs = "quant_stage:\n  quant_modifiers:\n    QuantizationModifier: {scheme: W8A8}\n"
+    tiny.write(folder, {"their-checkpoint/recipe.yaml": theirs})
+    (folder / "questions.jsonl").write_text(blocks(ROOT / "docs/how-to/measure.md", "json")[0])
     (folder / "recipe.yaml").write_text(blocks(ROOT / "docs/reference/recipes.md", "yaml")[0])
     return folder
 
@@ -118,6 +128,9 @@ def workdir(tmp_path_factory, original, quantized):
 @pytest.mark.usefixtures("timing_in_process")
 def test_the_commands_and_programs_run(page, workdir, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(workdir, tmp_path / "workdir"))
+    monkeypatch.setattr(bench, "DEFAULT_LENGTH", 2)
+    typed = cycle(["Hello", ""])  # Each chat gets one line.
+    monkeypatch.setattr(conversation, "_read", lambda _: next(typed))
     lines = [line.removeprefix("$ ") for block in blocks(page, "(?:sh|console)") for line in block.splitlines()]
     # A line with brackets is a summary of options, and what `plan` prints is for a real model.
     for line in lines:

@@ -55,6 +55,10 @@ class UnknownModelError(OctavoError):
     """The installed transformers does not have the architecture, or it is not one that Octavo takes."""
 
 
+class UntimeableError(OctavoError):
+    """`bench` has no engine for this format or this kind of model."""
+
+
 def summary(error: BaseException) -> str:
     """Another library's error, short enough to quote."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]

@@ -15,9 +15,13 @@ from octavo.util.files import read_json, to_json
 MANIFEST = "octavo.json"
 
 
-class Source(BaseModel):
-    name: str  # a Hub id, or an absolute path
+class Origin(BaseModel):
+    name: str  # a Hub id, or a folder's own name. The first release recorded an absolute path.
     revision: str | None  # the Hub commit
+    location: str | None = None  # the key under which the machine that made the checkpoint remembers the folder's path
+
+
+class Source(Origin):
     model_type: str
     model_class: str  # the transformers class that it was read as
     family: str | None  # None if Octavo has no `Family` for it
@@ -26,6 +30,10 @@ class Source(BaseModel):
     fingerprint: str | None = None  # of its config and weights. The first release recorded none.
     tensors_only: bool = False  # transformers could not build it, so `model_class` is only what its config names
     quantized: str | None = None  # its scheme, or else its format, if it was not a float model
+    adapter: bool = False  # it is a PEFT adapter, which was merged into `base`
+    in_memory: bool = False  # it was given as an object, which had been loaded from `base` if that is set
+    base: Origin | None = None
+    tokenizer: str | None = None  # its Hub id or its folder's name, if it came from elsewhere
 
 
 class Tensors(BaseModel):

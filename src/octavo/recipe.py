@@ -97,6 +97,8 @@ class Recipe(BaseModel):
             if problem["type"] == "extra_forbidden":
                 raise unknown_key("A recipe", key, Recipe.model_fields) from None
             advice = "Give a size such as 8GiB" if key == "max_memory" else problem["msg"]
+            if key == "calib":
+                advice = "Give names of files. Data in memory goes in the `calib` argument of `quantize`"
             raise OctavoError(f"--{key.replace('_', '-')} is {str(problem['input'])[:80]!r}. {advice}.") from None
 
     @model_validator(mode="before")

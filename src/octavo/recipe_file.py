@@ -8,20 +8,24 @@ from typing import Any
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
+from octavo import llm_compressor_recipe, manifest
 from octavo.errors import OctavoError, summary
 from octavo.manifest import MANIFEST, recorded_recipe
+from octavo.privacy import local_name
 from octavo.recipe import Recipe, split_count, unknown_key
+from octavo.results import Text
 from octavo.util.files import local_path, open_text
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 3  # the recipe, a list, and an entry of `calib`
 
 # Keys that say what to do with a recipe, and are not part of one.
-LOCATION_KEYS = "model", "out", "device"
-SWITCHES = "verify", "overwrite", "dry_run", "json"
+LOCATION_KEYS = "model", "base", "tokenizer", "out", "device"
+SWITCHES = "verify", "overwrite", "dry_run", "json", "report"
+REPORT_KEYS = "tasks", "limit"
 
 _NEGATED = "no_smooth", "no_static", "no_asymmetric", "no_learn_rotation", "no_verify"
-_KEYS = *Recipe.model_fields, *LOCATION_KEYS, *SWITCHES, *_NEGATED
+_KEYS = *Recipe.model_fields, *LOCATION_KEYS, *SWITCHES, *REPORT_KEYS, *_NEGATED
 _NULLS = None, "", "~", "null", "Null", "NULL"
 
 
@@ -30,6 +34,8 @@ def read(file: str | os.PathLike[str]) -> dict[str, Any]:
     path = local_path(file)
     if not path.is_file():
         raise OctavoError(f"There is no recipe {os.fspath(file)!r}. Give --recipe a YAML file.")
+    if path.name != MANIFEST and _is_llm_compressors(path):
+        return llm_compressor_recipe.translate(path)
     items = _recorded_items(path) if path.name == MANIFEST else _yaml_items(path)
     settings: dict[str, Any] = {}
     for spelling, value in items:
@@ -42,11 +48,13 @@ def read(file: str | os.PathLike[str]) -> dict[str, Any]:
             key, value = key.removeprefix("no_"), not _boolean(path, key, value)
         elif key in SWITCHES:
             value = _boolean(path, key, value)
+        if key == "tasks" and not all(isinstance(name, str) for name in value if not isinstance(value, dict)):
+            raise OctavoError(f"'tasks' in {path} should be a list of names. Repair it.")
         if key in settings:
             raise OctavoError(f"{path} sets {key!r} twice. Keep one.")
         if key in LOCATION_KEYS and not isinstance(value, str):
             raise OctavoError(f"{key!r} in {path} should be one name. Repair it.")
-        settings[key] = value
+        settings[key] = int(value) if key == "limit" and re.fullmatch("[0-9]{1,9}", str(value)) else value
     if "calib" in settings:
         entries = settings["calib"] if isinstance(settings["calib"], list) else [settings["calib"]]
         settings["calib"] = [_resolve(path, source) for entry in entries for source in _calib_sources(path, entry)]
@@ -54,16 +62,32 @@ def read(file: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def recipe_of(settings: dict[str, Any]) -> Recipe:
-    return Recipe(**{key: value for key, value in settings.items() if key not in (*LOCATION_KEYS, *SWITCHES)})
+    return Recipe(
+        **{key: value for key, value in settings.items() if key not in (*LOCATION_KEYS, *SWITCHES, *REPORT_KEYS)}
+    )
+
+
+def _is_llm_compressors(path: Path) -> bool:
+    with open_text(path, "replace") as file:
+        return bool(re.search(r"""(?m)^[ \t{"']*\w+_stage["']?[ \t]*:""", file.read(MAX_BYTES)))
 
 
 def _recorded_items(path: Path) -> list[tuple[Any, Any]]:
     recipe = recorded_recipe(path.parent)
     if not isinstance(recipe, dict):
         raise OctavoError(f"{path} records no recipe. Give the {MANIFEST} of a model that Octavo quantized, or YAML.")
+    # The files of calibration text are on record by name, and this machine may remember where they are.
+    texts = record.calibration if (record := manifest.find(path.parent)) else []
+    if isinstance(entries := recipe.get("calib"), list) and len(entries) == len(texts):
+        recipe["calib"] = list(map(_with_folder, entries, texts))
     # A recorded null means the source's dtype. If it were left unset, one would be chosen for the format or the GPU.
     # The preset's choices are all on record, and it must not fill in the other nulls either.
     return list((recipe | {"dtype": recipe.get("dtype") or "auto", "preset": None}).items())
+
+
+def _with_folder(entry: str, text: Text) -> str:
+    path = local_name(text)
+    return path + entry.removeprefix(text.source) if text.location and os.path.lexists(path) else entry
 
 
 def _yaml_items(path: Path) -> list[tuple[Any, Any]]:

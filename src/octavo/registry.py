@@ -57,3 +57,4 @@ FORMATS = {
 }
 # The choices of --format.
 WRITTEN_FORMATS = [name for name, entry in FORMATS.items() if not entry.read_only]
+ENGINE_TITLES = {"vllm": "vLLM", "sglang": "SGLang"}

@@ -19,7 +19,8 @@ WORD_ERROR_RATE = "word error rate"
 
 
 class Text(BaseModel):
-    source: str  # a path, a dataset's id, or a key of BUILT_IN_TITLES
+    source: str  # a path, a dataset's id, or a key of BUILT_IN_TITLES. A path is stored without its folders.
+    location: str | None = None  # the key under which the machine that made the checkpoint remembers that path
     sha256: str  # of a file, of a folder's `sha256sum` lines, or of the records read from a dataset
     asked: int  # the number of samples requested
     samples: int

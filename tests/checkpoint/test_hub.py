@@ -8,6 +8,7 @@ from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
+import adapters
 import foreign
 import huggingface_hub
 import pytest
@@ -34,9 +35,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(server.status, b"", {})
         if path.startswith("/api/"):
             return self.reply(200, json.dumps(self.describe(path)).encode(), {})
-        if name not in server.files:
+        if name not in self.files:
             return self.reply(404, b"", {"X-Error-Code": "EntryNotFound"})
-        data = server.files[name]
+        data = self.files[name]
         headers = {"ETag": hashlib.sha1(data).hexdigest()}
         if asked := self.headers.get("Range"):
             first, _, last = asked.removeprefix("bytes=").partition("-")
@@ -48,8 +49,12 @@ class Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    @property
+    def files(self):
+        return self.server.adapter if "/a/adapter/" in self.path else self.server.files
+
     def describe(self, path):
-        sizes = {name: len(data) for name, data in self.server.files.items()}
+        sizes = {name: len(data) for name, data in self.files.items()}
         if "/tree/" in path:
             tree = [{"type": "file", "path": name, "size": size, "oid": COMMIT} for name, size in sizes.items()]
             return tree if path.endswith(("main", COMMIT)) else []
@@ -162,8 +167,8 @@ def test_the_weights_get_a_progress_bar(hub, out, monkeypatch):
 @pytest.mark.parametrize(
     ("files", "saying"),
     [
-        ({"adapter_config.json": b"{}", "adapter_model.safetensors": b"1"}, "PEFT adapter beside"),
-        ({"adapter_config.json": b"{}", "config.json": None}, "is an adapter"),
+        ({"adapter_config.json": b'{"peft_type": "IA3"}', "adapter_model.safetensors": b"1"}, "IA3 adapter"),
+        ({"adapter_config.json": b"{}", "config.json": None}, "but no adapter_model.safetensors"),
         ({"config.json": None}, "has no config.json"),
         ({"generation_config.json": b"{"}, "not valid JSON"),
         ({"tokenizer.json": None}, "has no tokenizer"),
@@ -208,3 +213,21 @@ def test_of_several_gguf_files_only_one_is_downloaded(hub, source, tmp_path, out
     assert "license: mit\nbase_model: a/b\n" in (out / "README.md").read_text()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert octavo.evaluate(out, samples=1)["ok"] and octavo.check("a/b:Q8_0")["ok"]
+
+
+def test_an_adapter_and_its_base(hub, original, tmp_path, out, monkeypatch):
+    adapter, merged = adapters.save(original(), tmp_path)
+    hub.adapter = tiny.snapshot(adapter)
+    with pytest.raises(OctavoError, match="names the local folder"):
+        octavo.quantize("a/adapter", out, FP8)
+    shutil.rmtree(tmp_path / "cache")
+    settings = json.loads(hub.adapter["adapter_config.json"]) | {"base_model_name_or_path": "a/b"}
+    hub.adapter["adapter_config.json"] = json.dumps(settings).encode()
+    assert octavo.quantize("a/adapter", out, FP8, dry_run=True) and "model.safetensors" not in hub.downloaded
+
+    data = huggingface_hub.ModelCard(octavo.quantize("a/adapter", out, FP8)["card"]).data
+    assert (data.base_model, data.base_model_relation, data.license) == (["a/adapter", "a/b"], "quantized", "mit")
+    octavo.quantize(merged, tmp_path / "expected", FP8)
+    assert tiny.weights(out) == tiny.weights(tmp_path / "expected")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert octavo.evaluate(out, samples=1)["ok"]

@@ -29,25 +29,6 @@ def add_adapter(model, place):
     peft.get_peft_model(tiny.pretrained(model), config).save_pretrained(place)
 
 
-def test_an_adapter_beside_the_weights_is_refused_until_it_is_merged(source, original, quantized, tmp_path, out):
-    add_adapter(original(), source)
-    tuned = tiny.logits(transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32))
-    base = tiny.logits(tiny.pretrained(original()))
-    for call in (
-        lambda: octavo.quantize(source, out),
-        lambda: octavo.quantize(source, out, dry_run=True),
-        lambda: octavo.evaluate(quantized(), source),
-        lambda: octavo.bench(quantized(), source),
-    ):
-        with pytest.raises(OctavoError, match=r"PEFT adapter beside its weights.*merge_and_unload"):
-            call()
-
-    merged = shutil.copytree(original(), tmp_path / "merged")
-    peft.PeftModel.from_pretrained(tiny.pretrained(original()), source).merge_and_unload().save_pretrained(merged)
-    octavo.quantize(merged, out, Recipe(scheme="w8a16"))
-    assert tiny.error(tiny.logits(tiny.pretrained(out)), tuned) < 0.2 * tiny.error(base, tuned)
-
-
 def test_an_adapter_beside_a_checkpoint(original, quantized, tmp_path, out):
     add_adapter(original(), damage.copy(quantized(), out))
     for call in lambda: octavo.load(out), lambda: octavo.convert(out, tmp_path / "other", "torchao"):

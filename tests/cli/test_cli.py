@@ -1,4 +1,5 @@
 import json
+import shlex
 import subprocess
 import sys
 
@@ -6,8 +7,8 @@ import pytest
 from typer.main import get_command
 
 from octavo import Recipe, recipe_file
-from octavo.cli import printing
 from octavo.cli.main import app
+from octavo.display import text
 from octavo.registry import METHODS, WRITTEN_FORMATS
 from octavo.scheme import SCHEMES
 
@@ -24,7 +25,12 @@ def test_help_does_not_import_torch(arguments):
 
 def test_recipes_hold_what_flags_do():
     flags = {option.name for option in get_command(app).commands["quantize"].params}
-    assert flags - {"recipe"} == {*Recipe.model_fields, *recipe_file.LOCATION_KEYS, *recipe_file.SWITCHES}
+    assert flags - {"recipe"} == {
+        *Recipe.model_fields,
+        *recipe_file.LOCATION_KEYS,
+        *recipe_file.SWITCHES,
+        *recipe_file.REPORT_KEYS,
+    }
 
 
 @pytest.mark.parametrize(("flag", "names"), [("scheme", SCHEMES), ("method", METHODS), ("format", WRITTEN_FORMATS)])
@@ -33,9 +39,18 @@ def test_help_lists_whatever_is_registered(flag, names):
     assert all(name in option.help for name in names)
 
 
+@pytest.mark.parametrize("name", get_command(app).commands)
+def test_help_ends_with_examples_that_parse(cli, name):
+    command = get_command(app).commands[name]
+    examples = [shlex.split(line) for line in command.epilog.splitlines() if line.startswith("octavo ")]
+    assert examples and cli(name, "--help").stdout.split()[-1] == command.epilog.split()[-1]
+    for words in examples:
+        assert words[1] == name and command.make_context(name, words[2:]).params
+
+
 def test_a_piped_table_keeps_each_row_whole_and_literal(capsys):
     value = "[bold]name[/] :smile: " + "word " * 100 + "end"
-    printing.print_rows("Title", [["A", value], ["Longer", "b"]])
+    text.print_rows("Title", [["A", value], ["Longer", "b"]])
     assert capsys.readouterr().out == f"Title\n  A       {value}\n  Longer  b\n"
 
 

@@ -10,10 +10,10 @@ from walking import opened
 
 import octavo
 from octavo.checkpoint.source import locate
-from octavo.cli import printing
 from octavo.data import tokens
 from octavo.data.chats import Chat, turn
 from octavo.data.encoding import Encoder
+from octavo.display import checkpoints
 from octavo.evaluation import intervals, quality
 from octavo.evaluation.scoring import EvalSet
 from octavo.models import bfloat16
@@ -110,4 +110,4 @@ def test_verification_records_and_shows_them(quantized):
     low, high = figures["kl_interval"]
     assert 0 < figures["kl_floor"] < low < figures["kl"] < high
     shown = f"95% interval {low:.4f} to {high:.4f}, bfloat16 floor {figures['kl_floor']:.4f}"
-    assert shown in record["card"] and shown in printing.kl_rows(figures).values()
+    assert shown in record["card"] and shown in checkpoints.kl_rows(figures).values()

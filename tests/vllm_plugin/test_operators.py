@@ -24,7 +24,9 @@ def test_a_bias_is_added_before_the_result_is_rounded():
     [("layer x", "isa", None), ("x layer", "isa", "Method.apply"), ("layer x", "cache_layout", "cache_layout")],
 )
 def test_a_hook_that_differs_is_named(monkeypatch, tmp_path, parameters, attribute, changed):
-    (tmp_path / "engine_layers.py").write_text("class Method:\n    def apply(self, layer, x):\n        return layer.isa\n")
+    (tmp_path / "engine_layers.py").write_text(
+        "class Method:\n    def apply(self, layer, x):\n        return layer.isa\n"
+    )
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "engine_layers", raising=False)
     monkeypatch.setattr(hooks, "SIGNATURES", {"engine_layers:Method.apply": parameters})

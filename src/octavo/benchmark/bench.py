@@ -1,14 +1,19 @@
 """`octavo.bench`: is the checkpoint faster than the original?"""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, get_args
 
 import torch
 
 from octavo.benchmark import builtin_engine, vllm_engine
+from octavo.checkpoint.composite import for_timing
 from octavo.deploy import target
 from octavo.deploy.vllm import command
-from octavo.errors import OctavoError, from_os_error, require_count
+from octavo.display import measurements
+from octavo.display.result import Result
+from octavo.errors import OctavoError, UntimeableError, from_os_error, require_count
 from octavo.evaluation import pairing, recording
 from octavo.evaluation.engines import engine_name
 from octavo.models import architecture
@@ -23,7 +28,7 @@ DEFAULT_LENGTH = 256
 
 def bench(
     checkpoint: PathLike,
-    base: PathLike | None = None,
+    base: PathLike | torch.nn.Module | None = None,
     *,
     engine: str = "builtin",
     input_len: int | None = None,
@@ -55,18 +60,23 @@ def bench(
         raise OctavoError("vLLM's build decides its device. Drop --device, and choose a GPU with CUDA_VISIBLE_DEVICES.")
     vllm = target.require_vllm() if engine == "vllm" else None
     device = devices.CPU if vllm else devices.choose(device)
+    stack = ExitStack()
     try:
-        pair = pairing.open_all(*pairing.locate_all([checkpoint], base), device)
+        pair = pairing.open_all(*stack.enter_context(pairing.located([checkpoint], base)), device)
         original, quantized = pair.original, pair.checkpoints[0]
         if pairing.is_fake_quantized(quantized.model.source):
-            raise OctavoError("A mobilint model is float until its compiler has run. Time it with Mobilint's tools.")
+            raise UntimeableError(
+                "A mobilint model is float until its compiler has run. Time it with Mobilint's tools."
+            )
         if own_engine := engine_name(quantized.model):
-            raise OctavoError(
+            raise UntimeableError(
                 f"This checkpoint is for {own_engine}, and bench times only Octavo's kernels and vLLM. Time it in your "
                 "own program, or time a copy from `octavo convert --format compressed-tensors`."
             )
         if original.is_seq2seq:
-            raise OctavoError("bench times decoders and encoders, but not both in one model. Time it in your program.")
+            raise UntimeableError(
+                "bench times decoders and encoders, but not both in one model. Time it in your program."
+            )
         input_len, output_len = _lengths(original, input_len, output_len, bool(vllm))
         workload = Workload(
             input_len=input_len, output_len=output_len, num_prompts=num_prompts, batch_size=batch_size, repeats=repeats
@@ -78,6 +88,7 @@ def bench(
         setup = vllm_engine.describe(vllm, extra, workload) if vllm else builtin_engine.describe(workload, device)
         speed = Speed(base=pair.base, flags=flags, workload=workload, **setup)
         log.info("Device: %s", speed.hardware if vllm else devices.describe(device))
+        original = replace(original, source=for_timing(original.source))
         try:
             if vllm:
                 vllm_engine.run(vllm, extra, original, quantized.model, speed)
@@ -88,12 +99,15 @@ def bench(
                 recording.save(place, Measurements(speed=[speed]))
     except OSError as error:
         raise from_os_error(error) from None
-    return {
+    finally:
+        stack.close()
+    fields = {
         "ok": not (speed.original.failure or speed.checkpoint.failure),
         **speed.model_dump(mode="json"),
         "speedup": {measure: speed.speedup(measure) for measure in get_args(Measure)},
         **(place.pages if saved else dict.fromkeys(place.pages)),
     }
+    return Result(fields, measurements.print_speed)
 
 
 def _lengths(model: Model, input_len: int | None, output_len: int | None, in_vllm: bool) -> tuple[int, int]:

@@ -8,9 +8,10 @@ from pathlib import Path
 import jinja2
 import yaml
 
-from octavo.card import tables
+from octavo.card import metadata, tables
 from octavo.families import qwen3_reranker
-from octavo.manifest import Manifest
+from octavo.manifest import Manifest, Origin
+from octavo.privacy import without_folders
 from octavo.recipe import Recipe, dependent_keys, scheme_of
 from octavo.registry import METHODS
 from octavo.results import Measurements
@@ -22,10 +23,6 @@ SOURCE_CARD = "README.source.md"
 PLOTS = ERROR_PLOT, SPEED_PLOT = "octavo-error.png", "octavo-speed.png"
 # The files that the card links to.
 ATTACHED = SOURCE_CARD, *PLOTS
-# The metadata that is copied from the original's card.
-_INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
-# The Hub's names for the libraries of formats that transformers does not load.
-_LIBRARIES = {"gguf": "gguf", "mlx": "mlx", "onnx": "onnx"}
 
 
 class _Titles(dict[str, str]):
@@ -45,29 +42,20 @@ def render(manifest: Manifest, main_scheme: Scheme, source_card: Path) -> str:
     """
     source, recipe = manifest.source, manifest.recipe
     scheme = scheme_of(recipe) if recipe and not manifest.kept_codes else main_scheme
-    model = source.name if source.revision else Path(source.name).name
-    original_metadata = front_matter(source_card)
-    metadata = {key: value for key, value in original_metadata.items() if key in _INHERITED}
-    if library := _library(manifest, original_metadata.get("library_name")):
-        metadata["library_name"] = library
-    task = "token-classification" if source.model_class.endswith("TokenClassification") else "text-classification"
-    if manifest.kind == "classifier":
-        metadata.setdefault("pipeline_tag", task)
-    if source.revision:
-        metadata |= {"base_model": source.name.partition(":")[0], "base_model_relation": "quantized"}
-    metadata["tags"] = ["octavo", manifest.format, scheme.name]
-
-    original = f"{model}@{source.revision}" if source.revision else model
+    model = _public(source)
+    fields = metadata.build(manifest, model.rpartition("/")[2], scheme.name, front_matter(source_card))
     text = _template().render(
         dict(manifest),
-        metadata=yaml.safe_dump(metadata, sort_keys=False),
+        metadata=yaml.safe_dump(fields, sort_keys=False),
+        has_licence="license" in fields or any(name.upper().startswith("LICEN") for name in manifest.files),
         model=model,
-        task=task,
+        task=metadata.task(manifest),
+        base_model=source.base and _public(source.base),
         scheme=scheme,
         methods=METHODS,
-        commands=_shell_block(*_commands(manifest, original)),
+        commands=_shell_block(*_commands(manifest)),
         vllm_command=shlex.join(["vllm", "serve", "DIR", *_vllm_flags(manifest)]),
-        base_flag="" if recipe else " --base ORIGINAL",
+        base_flag="" if recipe and not source.in_memory else " --base ORIGINAL",
         source_card=SOURCE_CARD if source_card.is_file() else None,
         error_plot=ERROR_PLOT,
         speed_plot=SPEED_PLOT,
@@ -76,11 +64,10 @@ def render(manifest: Manifest, main_scheme: Scheme, source_card: Path) -> str:
     return text.encode(errors="replace").decode()  # A folder's name need not be UTF-8.
 
 
-def _library(manifest: Manifest, original: object) -> str | None:
-    """The Hub shows code for this library, so it must be one that loads the checkpoint."""
-    if original in manifest.loaders:
-        return str(original)
-    return _LIBRARIES.get(manifest.format) or ("transformers" if "transformers" in manifest.loaders else None)
+def _public(origin: Origin, with_commit: bool = False) -> str:
+    if not origin.revision:
+        return Path(origin.name).name
+    return f"{origin.name}@{origin.revision}" if with_commit else origin.name
 
 
 def _vllm_flags(manifest: Manifest) -> list[str]:
@@ -102,7 +89,7 @@ def _template() -> jinja2.Template:
         "text": _escape,
         "size": format_size,
         "shell": _shell_block,
-        "without_folders": _without_folders,
+        "without_folders": without_folders,
     }
     return environment.get_template("page.md.jinja")
 
@@ -119,14 +106,20 @@ def plot_files(measured: Measurements) -> dict[str, bytes]:
     return files
 
 
-def _commands(manifest: Manifest, original: str) -> list[list[str]]:
+def _commands(manifest: Manifest) -> list[list[str]]:
     """The commands that reproduce this checkpoint from its original."""
     if not manifest.recipe:
         return []
     steps = manifest.conversion_steps
     folders = [*(f"STEP{number}" for number in range(1, len(steps) + 1)), "DIR"]
+    source = manifest.source
+    original = "SAVED_MODEL" if source.in_memory else _public(source, with_commit=True)
     model = f"./{original}" if original.startswith("-") else original
     commands = [["octavo", "quantize", model, "-o", folders[0], *_flags(manifest.recipe)]]
+    if source.base and not source.in_memory and source.base.name != source.name:
+        commands[0] += ["--base", _public(source.base, with_commit=True)]
+    if source.tokenizer and not source.in_memory:
+        commands[0] += ["--tokenizer", source.tokenizer]
     if not manifest.verification:
         commands[0].append("--no-verify")  # Verification may be what stopped an earlier run.
     for step, origin, target in zip(steps, folders, folders[1:], strict=False):
@@ -160,10 +153,6 @@ def _shell_block(*commands: list[str]) -> str:
     text = "\n".join(map(shlex.join, commands))
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}sh\n{text}\n{fence}"
-
-
-def _without_folders(message: str) -> str:
-    return re.sub(r"(?<![\w:/.])/(?:[^\s/'\"]+/)+", "", message)
 
 
 def _escape(value: object) -> str:

@@ -1,7 +1,10 @@
-"""The model card's two plots, as PNG."""
+"""The plots of the model card and of a comparison, as PNG."""
 
 import io
 import math
+from collections.abc import Mapping
+from itertools import cycle
+from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
@@ -56,6 +59,25 @@ def speed(record: Speed) -> bytes:
         axes.tick_params(labelsize=8)
         axes.spines[["top", "right"]].set_visible(False)
     figure.supxlabel("Bars are medians, and dots are runs.", fontsize=8, color="dimgrey")
+    return _png(figure)
+
+
+def comparison(compared: Mapping[str, Any]) -> bytes:
+    figure = Figure(figsize=(7, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for row, marker in zip(compared["checkpoints"], cycle("osD^vPX"), strict=False):
+        low, high = row["interval"] or (row["error"], row["error"])
+        bars = [[max(0, row["error"] - low)], [max(0, high - row["error"])]]
+        # matplotlib reads text between dollar signs as a formula, and hides a label that starts with an underscore.
+        label = f" {row['label']} ({row['scheme']})".replace("$", r"\$")
+        axes.errorbar(row["bytes"] / 1e6, row["error"], bars, fmt=marker, capsize=3, label=label)
+    axes.set_title("Error against size, with 95% intervals. Lower is better on both axes.", loc="left", fontsize=10)
+    axes.set(xlabel="Weights, MB", ylabel=compared["measure"])
+    axes.margins(x=0.15)
+    axes.set_ylim(bottom=0)
+    axes.ticklabel_format(useOffset=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(fontsize=8)
     return _png(figure)
 
 

@@ -32,6 +32,7 @@ WORST_BLOCKS = 5
 # How many groups of float tensors are shown, and the share of the weights below which one is not.
 LARGEST_FLOATS, LEAST_SHARE = 6, 0.001
 MISSING = "not measured"
+COMPARISON_PLOT = "octavo-comparison.png"
 # For embedders and rerankers: the label and the number format of each field.
 _SIMILARITIES = {
     "cosine": ("Mean cosine similarity to the original's embeddings", ".5f"),
@@ -160,6 +161,28 @@ def _similarity_rows(
         for key, (label, spec) in fields.items()
         if all(getattr(record, key) is not None for record in records.values())
     ]
+
+
+def comparison(compared: Mapping[str, Any]) -> Table:
+    def others(label: str, significant: bool) -> str:
+        pairs = [pair for pair in compared["differences"] if pair["significant"] == significant]
+        below = [pair["worse"] for pair in pairs if pair["better"] == label]
+        above = [] if significant else [pair["better"] for pair in pairs if pair["worse"] == label]
+        return ", ".join(above + below)
+
+    rows = [
+        [
+            *(row["label"], row["scheme"], format_size(row["bytes"]), _number(row["error"])),
+            *(_interval(row["interval"]), others(row["label"], True), others(row["label"], False)),
+        ]
+        for row in compared["checkpoints"]
+    ]
+    measure = compared["measure"]
+    header = ["Checkpoint", "Scheme", "Size", measure[0].upper() + measure[1:], "95% interval"]
+    caption = "From the lowest error to the highest. Each pair is compared on the same samples, at the 95% level."
+    return _without_empty_columns(
+        caption, [*header, "Significantly better than", "No significant difference from"], rows
+    )
 
 
 def worst_blocks(blocks: list[Block], checkpoint: str | None = None) -> Table:

@@ -7,17 +7,17 @@ the tensors are spread over files. It guards against accidents, not against forg
 import json
 import math
 import os
-import re
 from itertools import groupby
 from pathlib import Path
 
 import torch
 from xxhash import xxh3_128
 
-from octavo.checkpoint import quant_config
+from octavo.checkpoint import adapter_files, quant_config
+from octavo.checkpoint.folder import EMBEDDINGS
 from octavo.checkpoint.pickles import unpickle
 from octavo.checkpoint.source import Source
-from octavo.checkpoint.store import Stored, open_store
+from octavo.checkpoint.store import Stored, list_file, open_store
 from octavo.registry import GGUF_FILE
 
 # A model up to this size is read whole. Of a larger one, about this much is read, evenly from all of its tensors:
@@ -25,14 +25,21 @@ from octavo.registry import GGUF_FILE
 SAMPLE_BYTES = 512 << 20
 # A tensor is divided into pieces, and the start of each piece is read: at least LEAST_BYTES of it.
 PIECE_BYTES, LEAST_BYTES = 1 << 20, 4096
-# These are always read whole, because training new tokens changes only a few of their rows.
-_EMBEDDINGS = re.compile(r"(embed_tokens|word_embeddings|embed_in|embed_out|wte|lm_head)\.weight$")
 # Config keys that saving a model again may change, and that do not affect its output.
 _IGNORED_KEYS = "_name_or_path", "transformers_version", "use_cache"
 
 
 def fingerprint(source: Source) -> str:
     """The digest in hexadecimal. The weights must be on disk."""
+    if source.parts:
+        base, adapter = fingerprint(source.parts.weights), source.parts.adapter
+        if not adapter:
+            return base
+        settings = adapter_files.read_settings(adapter).model_dump(exclude={"base_model_name_or_path", "revision"})
+        path = adapter_files.weights_path(adapter)
+        return xxh3_128(
+            json.dumps([base, settings, _digests(path, list_file(path), 1)], sort_keys=True).encode()
+        ).hexdigest()
     if quant_config.is_gguf(source):
         # The files' own names do not count.
         paths = {f"{GGUF_FILE}{number or ''}": source.folder / name for number, name in enumerate(source.gguf_files)}
@@ -67,5 +74,6 @@ def _digests(path: Path, tensors: list[Stored], fraction: float) -> dict[str, st
 
 def _spans(stored: Stored, fraction: float) -> list[tuple[int, int]]:
     """The start and length, in bytes, of each part of the tensor that is read."""
-    length = PIECE_BYTES if _EMBEDDINGS.search(stored.name) else max(LEAST_BYTES, math.ceil(fraction * PIECE_BYTES))
+    # An embedding is read whole, because training new tokens changes only a few of its rows.
+    length = PIECE_BYTES if EMBEDDINGS.search(stored.name) else max(LEAST_BYTES, math.ceil(fraction * PIECE_BYTES))
     return [(start, min(length, stored.nbytes - start)) for start in range(0, stored.nbytes, PIECE_BYTES)]

@@ -42,14 +42,18 @@ VOCABULARY = re.compile(
     r"tokenizer(\.[\d.]+)?\.json|tekken\.json|vocab(-src|-tgt)?\.(json|txt)|[\w.-]*\.(tiktoken|spm|tokenizer)"
     r"|([\w.-]*tokenizer|tiktoken|spiece|sentencepiece|spm)[\w.-]*\.model(\.v\w+)?"
 )
+TOKENIZER_FILES = re.compile(
+    rf"{VOCABULARY.pattern}|tokenizer_config\.json|(special_tokens_map|added_tokens|chat_template|byte_maps|emoji"
+    r"|normalizer|(entity|target)_vocab|word_(pronunciation|shape))\.json|(merges|dict)\.txt|bpe\.codes"
+    r"|chat_template\.jinja|additional_chat_templates/[^/]*\.jinja"
+)
 # The files that transformers, vLLM and sentence-transformers open by name.
 LOADER_FILES = re.compile(
-    rf"{VOCABULARY.pattern}|config\.json|(generation|tokenizer|audio_tokenizer|(video_)?(pre)?processor)_config\.json"
-    r"|(special_tokens_map|added_tokens|chat_template|byte_maps|emoji|normalizer|(entity|target)_vocab)\.json"
-    r"|word_(pronunciation|shape)\.json|(merges|dict)\.txt|bpe\.codes|chat_template\.jinja"
-    r"|additional_chat_templates/[^/]*\.jinja"
+    rf"{TOKENIZER_FILES.pattern}|config\.json|(generation|audio_tokenizer|(video_)?(pre)?processor)_config\.json"
     r"|modules\.json|config_sentence_transformers\.json|sentence_[\w-]+_config\.json|router_config\.json"
 )
+# The tensors that have a row for each token.
+EMBEDDINGS = re.compile(r"(embed_tokens|word_embeddings|embed_in|embed_out|wte|lm_head)\.weight$")
 # vLLM's --chat-template takes any file.
 _TEMPLATES = re.compile(r"([\w-]*templates?/)?[^/.][^/]*\.jinja2?")
 _NOTICE = r"(LICEN[CS]ES?|NOTICES?|COPYING|COPYRIGHT|ATTRIBUTIONS?|USE[-_]POLICY|TERMS[-_]OF[-_]USE)"

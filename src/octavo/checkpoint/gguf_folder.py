@@ -1,16 +1,12 @@
 """Another tool's GGUF as an ordinary model folder: links to its files, beside a config and a tokenizer made from it."""
 
-import atexit
 import hashlib
 import re
-import shutil
-import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path, PurePosixPath
 
-from octavo.checkpoint import gguf_config, gguf_tokenizer
+from octavo.checkpoint import gguf_config, gguf_tokenizer, scratch
 from octavo.checkpoint.folder import VOCABULARY
 from octavo.checkpoint.gguf_file import Gguf, Read
 from octavo.errors import OctavoError, abbreviate, summary
@@ -68,13 +64,6 @@ def choose(choices: list[str], tag: str | None, label: str, separator: str) -> s
     )
 
 
-@cache
-def _scratch() -> Path:
-    root = Path(tempfile.mkdtemp(prefix="octavo-gguf-"))
-    atexit.register(shutil.rmtree, root, ignore_errors=True)
-    return root.resolve()
-
-
 @contextmanager
 def _metadata_errors(label: str) -> Iterator[None]:
     try:
@@ -93,7 +82,7 @@ def make(identity: object, model: Gguf, readers: dict[str, Read], label: str) ->
     """
     with _metadata_errors(label):
         files = _side_files(model, readers, label)
-    folder = _scratch() / hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]
+    folder = scratch.root() / hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
@@ -130,9 +119,3 @@ def add_tokenizer(folder: Path, model: Gguf, label: str) -> None:
     if not (folder / TOKENIZER).exists():
         with _metadata_errors(label):
             write_json(folder / TOKENIZER, gguf_tokenizer.tokenizer_json(model.metadata, label))
-
-
-def link(folder: Path, name: str, target: Path) -> None:
-    (folder / name).parent.mkdir(parents=True, exist_ok=True)
-    (folder / name).unlink(missing_ok=True)
-    (folder / name).symlink_to(target)

@@ -60,6 +60,6 @@ def require_sound_files(source: Source) -> None:
     # If only cached files were listed, ask the Hub again: the real cause may be that it cannot be reached.
     if not has_tokenizer(source) and not has_tokenizer(with_listing(source)):
         raise OctavoError(
-            f"{source.name} has no tokenizer, and an engine does not start without one. Put the tokenizer.json and "
-            "tokenizer_config.json that it was trained with in its folder."
+            f"{source.name} has no tokenizer, and an engine does not start without one. Give the one that it was "
+            "trained with: --tokenizer takes a folder or a Hub id."
         )

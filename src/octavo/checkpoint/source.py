@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from octavo.checkpoint import gguf_file, gguf_folder, hub, mlx_config
+from octavo.checkpoint import gguf_file, gguf_folder, hub, mlx_config, scratch, training_runs
 from octavo.checkpoint.folder import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -45,11 +45,10 @@ from octavo.util.progress import log
 MAX_MODULES = 10_000  # the most layers, or experts in a layer, that a config may name
 # Small files that say what a model is, besides config.json.
 _DESCRIPTIONS = ["modules.json", "README.md", MANIFEST, *FORMAT_FILES]
+# What an adapter and a tokenizer have instead of config.json.
+_PART_CONFIGS = ADAPTER_CONFIG, "tokenizer_config.json"
 _HUB_ID = re.compile(r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(:(?P<tag>[^@]+))?(@(?P<revision>.+))?", re.ASCII)
 _CACHE_ONLY = "Only the cached files of %s are used, because the Hub is switched off or did not answer."
-_MERGE_REMEDY = (
-    "Merge it into its base model with PEFT's merge_and_unload(), save that to a new folder, and give that folder."
-)
 
 
 @dataclass(frozen=True)
@@ -62,6 +61,14 @@ class Source:
     remote: Mapping[str, hub.HubFile] = field(default_factory=dict)  # empty for a folder, or if the Hub did not answer
     # The header of another tool's GGUF. `folder` is then a temporary one, which `gguf_folder.py` makes.
     gguf: Gguf | None = field(default=None, compare=False, repr=False)
+    # Set if it is put together from several sources. `folder` is then a temporary one, which `composite.py` makes.
+    parts: "Parts | None" = None
+
+    @property
+    def folders(self) -> list[Path]:
+        """Its own, and those of its parts."""
+        parts = vars(self.parts).values() if self.parts else ()
+        return [self.folder, *(part.folder for part in parts if isinstance(part, Source))]
 
     @property
     def repo(self) -> str:
@@ -91,8 +98,20 @@ class Source:
         return find_manifest(self.folder)
 
 
-def locate(model: str | os.PathLike[str]) -> Source:
-    """Find the model and read its config. No large file is downloaded until `fetch`."""
+@dataclass(frozen=True)
+class Parts:
+    weights: Source
+    adapter: Source | None = None
+    tokenizer: Source | None = None
+    in_memory: bool = False  # `weights` and `adapter` are temporary copies of a model that is in memory
+    loaded_from: Source | None = None  # where that model came from, if it is known
+
+
+def locate(model: str | os.PathLike[str], needs_config: bool = True) -> Source:
+    """Find the model and read its config. No large file is downloaded until `fetch`.
+
+    Without `needs_config`, it may be an adapter or a tokenizer alone, whose config is then empty.
+    """
     text = os.fspath(model)
     path = local_path(text)
     if text and path.is_dir():
@@ -101,7 +120,7 @@ def locate(model: str | os.PathLike[str]) -> Source:
         listed = _local_files(folder)
         if _is_foreign_gguf(folder, listed):
             return _local_gguf(folder / gguf_folder.choose(gguf_folder.models(listed), None, text.rstrip("/"), "/"))
-        return Source(folder, str(folder), None, _read_config(folder, text), listed)
+        return Source(folder, str(folder), None, _read_config(folder, text, needs_config), listed)
     if gguf_folder.is_gguf_name(path.name) and (path.is_file() or ":" not in text):
         if not path.is_file():
             raise OctavoError(f"There is no file {text!r}. Give a GGUF file, or a Hub id such as owner/name:Q8_0.")
@@ -113,7 +132,7 @@ def locate(model: str | os.PathLike[str]) -> Source:
     hub_id = _HUB_ID.fullmatch(text)
     if not hub_id or isinstance(model, os.PathLike):
         raise OctavoError(f"There is no folder {text!r}. Give a model's folder, or a Hub id such as owner/name.")
-    return _locate_on_hub(hub_id["repo"], hub_id["revision"], hub_id["tag"], text)
+    return _locate_on_hub(hub_id["repo"], hub_id["revision"], hub_id["tag"], text, needs_config)
 
 
 def _is_foreign_gguf(folder: Path, names: Collection[str]) -> bool:
@@ -135,7 +154,7 @@ def _local_gguf(path: Path) -> Source:
     identity = [(part, part.stat().st_size, part.stat().st_mtime_ns) for part in paths.values()]
     folder, made = gguf_folder.make(identity, model, readers, name)
     for part in paths.values():
-        gguf_folder.link(folder, part.name, part)
+        scratch.link(folder, part.name, part)
     return Source(folder, name, None, _read_config(folder, name), (*made, *paths), gguf=model)
 
 
@@ -159,28 +178,30 @@ def _hub_gguf(repo: str, snapshot: Path, tag: str | None, remote: Mapping[str, h
     folder, made = gguf_folder.make((snapshot, names), model, readers, label)
     names += [name for name in listed if re.fullmatch(r"README\.md|(LICEN[CS]E|NOTICE)[\w.-]*", name)]
     for name in (name for name in names if (snapshot / name).is_file()):
-        gguf_folder.link(folder, name, snapshot / name)
+        scratch.link(folder, name, snapshot / name)
     files = {name: remote[name] for name in names if name in remote}
     return Source(folder, label, commit, _read_config(folder, label), (*made, *names), files, model)
 
 
-def _locate_on_hub(repo: str, revision: str | None, tag: str | None, label: str) -> Source:
+def _locate_on_hub(repo: str, revision: str | None, tag: str | None, label: str, needs_config: bool) -> Source:
     try:
         [config] = hub.download(repo, revision, ["config.json"])
     except hub.AbsentError as no_config:
         commit, remote = hub.describe(repo, revision)
         if gguf_folder.models(remote) and ADAPTER_CONFIG not in remote:
             return _hub_gguf(repo, hub.snapshot_folder(repo, commit), tag, remote)
-        if ADAPTER_CONFIG not in remote:
+        if not (others := [name for name in _PART_CONFIGS if name in remote]):
             raise no_config from None
-        [config] = hub.download(repo, revision, [ADAPTER_CONFIG])
+        [config] = hub.download(repo, revision, others[:1])
     except OctavoError:
-        if not gguf_folder.models(_local_files(snapshot := hub.snapshot_folder(repo, revision))):
-            raise
-        log.info(_CACHE_ONLY, repo)
-        return _hub_gguf(repo, snapshot, tag, {})
+        snapshot = hub.snapshot_folder(repo, revision)
+        if not (config := snapshot / ADAPTER_CONFIG).is_file():
+            if not gguf_folder.models(_local_files(snapshot)):
+                raise
+            log.info(_CACHE_ONLY, repo)
+            return _hub_gguf(repo, snapshot, tag, {})
     folder = config.parent  # The cache names it after the commit.
-    source = Source(folder, repo, folder.name, _read_config(folder, label), _local_files(folder))
+    source = Source(folder, repo, folder.name, _read_config(folder, label, needs_config), _local_files(folder))
     try:
         source = with_listing(source)
     except OctavoError:
@@ -193,7 +214,7 @@ def _locate_on_hub(repo: str, revision: str | None, tag: str | None, label: str)
 
 def with_listing(source: Source) -> Source:
     """The source with the Hub's full list of its files. If the Hub does not give one, the error says why."""
-    if source.revision is None or source.remote or source.gguf:
+    if source.revision is None or source.remote or source.gguf or source.parts:
         return source
     remote = hub.list_files(source.name, source.revision)
     return replace(source, listed=tuple(sorted(remote)), remote=remote)
@@ -201,6 +222,8 @@ def with_listing(source: Source) -> Source:
 
 def fetch(source: Source, weights: bool = True) -> Source:
     """Download one set of weights and the side files, unless they are on disk already."""
+    if source.parts:
+        return source  # Its side files are here already, and its weights are fetched through `parts`.
     if source.gguf:
         gguf_folder.add_tokenizer(source.folder, source.gguf, source.name)
     if source.revision is None:
@@ -208,7 +231,7 @@ def fetch(source: Source, weights: bool = True) -> Source:
             for name in filter(LOADER_FILES.fullmatch, source.listed):
                 refuse_lfs_pointer(source.folder / name)
         return source
-    if not (source.weights or source.gguf_files):
+    if not (source.weights or source.gguf_files or source.has_adapter):
         source = with_listing(source)  # The cache has no weights, so the Hub is needed.
     wanted = []
     if weights:
@@ -242,7 +265,7 @@ def download(source: Source, names: list[str]) -> None:
     paths = hub.download(source.repo, source.revision, missing)
     if source.gguf:
         for name, path in zip(missing, paths, strict=True):
-            gguf_folder.link(source.folder, name, path)
+            scratch.link(source.folder, name, path)
 
 
 def _missing(source: Source, names: list[str]) -> list[str]:
@@ -253,23 +276,26 @@ def refuse_adapter(source: Source, quantized: bool = False) -> None:
     """transformers applies an adapter that is in the model's folder, so the weights alone are a different model."""
     if source.has_adapter:
         raise OctavoError(
-            f"{source.name} holds a PEFT adapter beside its weights, and Octavo does not apply adapters. "
-            f"{_MERGE_REMEDY} To use the base model alone, move {ADAPTER_CONFIG} and the adapter's weights elsewhere."
+            f"{source.name} holds a PEFT adapter beside its weights, and Octavo applies one only while it quantizes. "
+            f"Run `octavo quantize` on the adapter and the 16-bit model. To use these weights alone, move "
+            f"{ADAPTER_CONFIG} and the adapter's weights elsewhere."
         )
     # The first release copied this file into checkpoints, and those must still open.
     if ADAPTER_CONFIG in source.listed and not quantized:
         raise OctavoError(
             f"{source.name} holds {ADAPTER_CONFIG} without the adapter's weights. If they are merged into the model "
-            "already, delete that file. If not, merge them with PEFT's merge_and_unload(), and give the merged model."
+            "already, delete that file. If not, give the folder that has them."
         )
 
 
 def weights_note(source: Source) -> list[str]:
     """A note on which set of weights is read, if the folder holds several."""
+    if source.parts:
+        return weights_note(source.parts.weights)
     entry = source.weights or GGUF_FILE
     if entry.endswith(".json") and not (source.folder / entry).is_file():
         return []  # Without the index, it is not known which shards belong to this set.
-    used = {entry, *weight_files(source.folder, entry)}
+    used = {entry, *weight_files(source.folder, entry), *(ADAPTER_WEIGHTS if source.has_adapter else ())}
     if not (others := [name for name in source.listed if may_be_loaded(name) and name not in used]):
         return []
     return [
@@ -288,15 +314,15 @@ def loadable_folder(source: Source) -> Iterator[Path]:
     if not is_text_model and not any(map(has_bom, source.folder.glob("*"))):
         yield source.folder
         return
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as copy:
         for path in source.folder.iterdir():
             if is_text_model and path.name == "config.json":
-                write_json(Path(scratch, path.name), source.config)
+                write_json(Path(copy, path.name), source.config)
             elif has_bom(path):
-                copy_without_bom(path, Path(scratch, path.name))
+                copy_without_bom(path, Path(copy, path.name))
             else:
-                Path(scratch, path.name).symlink_to(path)
-        yield Path(scratch)
+                Path(copy, path.name).symlink_to(path)
+        yield Path(copy)
 
 
 def _snapshot(folder: Path) -> Path:
@@ -325,12 +351,17 @@ def _local_files(folder: Path) -> tuple[str, ...]:
     return tuple(sorted(name for name in names if (folder / name).is_file()))
 
 
-def _read_config(folder: Path, label: str) -> dict[str, Any]:
+def _read_config(folder: Path, label: str, needs_config: bool = True) -> dict[str, Any]:
     if (folder / "config.json").is_file():
         return mlx_config.without_towers(_within_limits(read_json(folder / "config.json"), label))
+    if not needs_config:
+        return {}
     if (folder / ADAPTER_CONFIG).is_file():
-        raise OctavoError(f"{label} is an adapter. {_MERGE_REMEDY}")
-    raise OctavoError(f"{label} has no config.json. Give a model in the Hugging Face layout.")
+        raise OctavoError(f"{label} is an adapter. Run `octavo quantize` on it first, or give its base model.")
+    raise OctavoError(
+        training_runs.choice_of_checkpoint(folder, label)
+        or f"{label} has no config.json. Give a model in the Hugging Face layout."
+    )
 
 
 def _within_limits(config: dict[str, Any], label: str) -> dict[str, Any]:

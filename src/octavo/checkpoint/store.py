@@ -16,7 +16,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from octavo.checkpoint import hub, onnx_file
+from octavo.checkpoint import hub, onnx_file, training_runs
 from octavo.checkpoint.folder import WEIGHT_FILES, read_optional_json, weight_entry, weight_files
 from octavo.checkpoint.header import Header, parse_header, read_header
 from octavo.checkpoint.pickles import unpickle
@@ -123,7 +123,8 @@ def open_store(folder: Path) -> Store:
     config = read_optional_json(folder / "config.json")
     entry = weight_entry([path.name for path in folder.iterdir() if path.exists()], config)
     if entry is None:
-        raise OctavoError(f"{folder} has no weights: none of {', '.join(WEIGHT_FILES)}. Download the model again.")
+        remedy = training_runs.consolidation(folder) or "Download the model again"
+        raise OctavoError(f"{folder} has no weights: none of {', '.join(WEIGHT_FILES)}. {remedy}.")
     shards = weight_files(folder, entry)
     index = read_json(folder / entry)["weight_map"] if shards != [entry] else {}
     store: Store = {}

@@ -1,5 +1,6 @@
 """Stored tensors that are transformed as they are read. A view's `dtype` is the one that it will be written in."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
@@ -12,6 +13,9 @@ from octavo.checkpoint.store import Store, Stored
 from octavo.scheme import Scheme
 from octavo.util.devices import CPU
 from octavo.weight import QuantizedWeight
+
+# A `Computed` tensor is made this many elements at a time, which bounds its float32 intermediates to 16 MiB.
+_COMPUTED_ELEMENTS = 1 << 22
 
 
 def stored_fields(stored: Stored) -> list[Any]:
@@ -84,6 +88,37 @@ def rearranged_view(
 ) -> Rearranged:
     """It has the name, file and dtype of `stored`."""
     return Rearranged(*stored_fields(replace(stored, shape=shape)), arrange=arrange, origins=origins)
+
+
+Rows = range | list[int]  # along a tensor's first axis
+
+
+def read_rows(stored: Stored, rows: Rows) -> Tensor:
+    return stored.rows(rows.start, rows.stop) if isinstance(rows, range) else stored.take(rows)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Computed(Stored):
+    """A tensor whose rows are computed on request, and are rounded to its dtype as if they had been stored."""
+
+    compute: Callable[[Rows], Tensor]
+    width: int  # of a row of the whole tensor, even in a view of a part of it
+
+    def _read(self, spans: list[tuple[int, int]]) -> Tensor:
+        spans = [(self.first + start, self.first + stop) for start, stop in spans]
+        if len(spans) != 1:  # These are single rows.
+            return self.compute([start // self.width for start, _ in spans]).to(self.dtype).flatten()
+        [(start, stop)], step = spans, max(1, _COMPUTED_ELEMENTS // self.width)
+        rows = range(start // self.width, math.ceil(stop / self.width))
+        values = torch.empty(len(rows), self.width, dtype=self.dtype)
+        for done in range(0, len(rows), step):
+            values[done : done + step] = self.compute(rows[done : done + step]).reshape(-1, self.width)
+        return values.flatten()[start % self.width :][: stop - start]
+
+
+def computed_view(stored: Stored, compute: Callable[[Rows], Tensor]) -> Computed:
+    """It has the name, file, shape and dtype of `stored`."""
+    return Computed(*stored_fields(replace(stored, first=0)), compute=compute, width=math.prod(stored.shape[1:]))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """`octavo.check`: is the checkpoint sound, and will it start?"""
 
 import os
+from functools import partial
 from typing import Any
 
 from octavo import recipe_file
@@ -12,6 +13,8 @@ from octavo.deploy.findings import Finding
 from octavo.deploy.plan import model_arguments, wants_fp8_cache
 from octavo.deploy.vllm import logs
 from octavo.deploy.vllm.capacity import Options
+from octavo.display import verdicts
+from octavo.display.result import Result
 from octavo.errors import OctavoError, from_os_error
 from octavo.recipe import Recipe
 from octavo.util.files import PathLike
@@ -37,16 +40,17 @@ def check(
     in that text or Docker Compose file, which is never run; `checkpoint` then stands in for the model that it names.
     Returns `ok` and `findings`, among others. Raises `OctavoError` for bad input, but not for a faulty checkpoint.
     """
+    show = partial(verdicts.print_verdict, log)
     if sum(given is not None for given in (log, command, compose)) > 1:
         raise OctavoError("--log, --command and --compose are separate checks. Give one at a time.")
     if command is not None or compose is not None:
         if tp != 1 or kv_cache or recipe or engine not in (None, "vllm"):
             raise OctavoError("A launch is checked by its own flags. Drop --tp, --kv-cache, --recipe and --engine.")
-        return _check_launch(command, compose, review.Given(checkpoint, gpu, vllm, driver))
+        return Result(_check_launch(command, compose, review.Given(checkpoint, gpu, vllm, driver)), show)
     if log is not None:
         if checkpoint or gpu or vllm or kv_cache or recipe or driver or tp != 1:
             raise OctavoError("--log reads only the log. Check the checkpoint with a second command.")
-        return logs.read(log)
+        return Result(logs.read(log), show)
     if checkpoint is None:
         raise OctavoError("Give a checkpoint, --command, --compose or --log, as in: octavo check CHECKPOINT --gpu NAME")
     if gpu is None and (tp != 1 or vllm or engine or driver):
@@ -82,7 +86,7 @@ def check(
         report += compatibility.cache_risk(info, options.fp8_cache)
     if info and engine != "sglang":
         report += compatibility.sglang_risk(info, for_vllm=deployment is not None)
-    return {
+    fields = {
         "ok": findings.passed(report),
         "checkpoint": source.name,
         "format": info.format if info else quant_config.format_name(source),
@@ -95,6 +99,7 @@ def check(
         "kernels": kernels,
         "findings": findings.as_json(report),
     }
+    return Result(fields, show)
 
 
 def _check_launch(command: str | None, compose: PathLike | None, given: review.Given) -> dict[str, Any]:

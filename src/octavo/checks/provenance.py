@@ -4,15 +4,17 @@ import shlex
 from collections.abc import Iterator
 from pathlib import PurePath
 
+from octavo.checkpoint.composite import locate_original
 from octavo.checkpoint.fingerprint import fingerprint
-from octavo.checkpoint.source import Source, locate
+from octavo.checkpoint.source import Source
 from octavo.data import sources
 from octavo.deploy.findings import Finding
 from octavo.errors import OctavoError
-from octavo.manifest import MANIFEST
+from octavo.manifest import MANIFEST, Origin
 from octavo.models.model import Model
 from octavo.pipeline import data_free, gpu_target
 from octavo.pipeline.resolve import needs_data, resolve
+from octavo.privacy import reference
 from octavo.recipe import PRESET_KEYS, TARGET_KEYS, Recipe, scheme_of, split_count
 from octavo.results import MODEL_WRITTEN
 from octavo.util.files import local_path
@@ -61,7 +63,11 @@ def examine(
     # A folder may have moved, so only the last part of its path is compared.
     if origin and PurePath(origin.partition("@")[0]).name != PurePath(manifest.source.name).name:
         yield differs(f"The recipe is for {origin}, but it was made from {manifest.source.name}.")
-    elif origin and manifest.source.fingerprint and _fingerprint(origin) not in (None, manifest.source.fingerprint):
+    elif (
+        origin
+        and manifest.source.fingerprint
+        and _fingerprint(origin, manifest.source.base) not in (None, manifest.source.fingerprint)
+    ):
         yield differs(f"{origin} has changed since the checkpoint was made from it.")
     if not (needs_data(requested) or manifest.calibration):
         return
@@ -90,10 +96,10 @@ def examine(
             yield Finding("short-mix", "warning", message, "Add text, or ask for fewer.")
 
 
-def _fingerprint(model: str) -> str | None:
+def _fingerprint(model: str, base: Origin | None) -> str | None:
     """None unless the model is a folder here that can be read."""
     try:
-        return fingerprint(locate(local_path(model)))
+        return fingerprint(locate_original(local_path(model), base and reference(base)))
     except OctavoError:
         return None
 

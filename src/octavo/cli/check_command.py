@@ -1,7 +1,6 @@
 """`octavo check`."""
 
 import sys
-import textwrap
 from typing import Annotated, Any
 
 import typer
@@ -10,44 +9,35 @@ from typer import Argument, Option
 import octavo
 from octavo.checks.launch.shell_words import MAX_CHARACTERS
 from octavo.cli import printing
-from octavo.cli.options import GPU_HELP, Driver, Engine, Json, KvCache, Tp, Vllm, arguments, flag
+from octavo.cli.options import DEPLOYMENT, GPU_HELP, Driver, Engine, Json, KvCache, Tp, Vllm, arguments, examples, flag
+from octavo.display import verdicts
 
+EXAMPLES = examples(
+    ("Check that it is intact, and starts on an A100.", "octavo check smollm --gpu a100"),
+    ("Check a launch command.", 'octavo check --command "vllm serve smollm --max-model-len 4096" --gpu a100'),
+    ("Find out why a server failed.", "octavo check --log vllm.log"),
+)
+OTHER = "Check something else"
 COMMAND_HELP = "Check and correct a command that starts vLLM, without running it. With -, read it from standard input."
-SPEEDS = {
-    "faster": "faster than 16 bits, judging by the kind of kernel",
-    "smaller": "only smaller: its matmuls stay 16-bit, which helps small batches and not large ones",
-    "slower": "slower than 16 bits",
-    "same": "the same as 16 bits",
-    "unknown": "unknown",
-}
-LOG_OUTCOMES = {
-    "started": "No failure",
-    "failed": "A failure",
-    "not-started": "No sign of a start",
-    "not-a-log": "No log of vLLM's or SGLang's",
-}
-LOGGED_VALUES = {
-    "vllm": "vLLM {}",
-    "weights_gib": "weights {} GiB",
-    "kv_memory_gib": "KV cache {} GiB",
-    "kv_tokens": "{:,} tokens",
-    "max_concurrency": "concurrency {}x",
-}
 
 
 def check(
     context: typer.Context,
     checkpoint: Annotated[str | None, Argument(metavar="CHECKPOINT", help="A folder or a Hub id.")] = None,
-    gpu: Annotated[str | None, flag("NAME", GPU_HELP)] = None,
+    gpu: Annotated[str | None, flag("NAME", GPU_HELP, DEPLOYMENT)] = None,
     tp: Tp = 1,
     vllm: Vllm = None,
     engine: Engine = None,
     driver: Driver = None,
     kv_cache: KvCache = None,
     recipe: Annotated[str | None, flag("FILE", "Check that the checkpoint was made by this recipe.")] = None,
-    log: Annotated[str | None, Option("--log", metavar="FILE", help="Diagnose a log of vLLM's or SGLang's.")] = None,
-    command: Annotated[str | None, flag("TEXT", COMMAND_HELP)] = None,
-    compose: Annotated[str | None, flag("FILE", "Check the services that start vLLM in a Docker Compose file.")] = None,
+    log: Annotated[
+        str | None, Option("--log", metavar="FILE", help="Diagnose a log of vLLM's or SGLang's.", rich_help_panel=OTHER)
+    ] = None,
+    command: Annotated[str | None, flag("TEXT", COMMAND_HELP, OTHER)] = None,
+    compose: Annotated[
+        str | None, flag("FILE", "Check the services that start vLLM in a Docker Compose file.", OTHER)
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Check that a checkpoint is intact and will start, check a launch command, or find out why a server failed."""
@@ -56,14 +46,8 @@ def check(
         result = octavo.check(**arguments(context) | pasted)
         if as_json:
             printing.print_json(result)
-        elif log is not None:
-            _print_log_result(log, result)
-        elif "launches" in result:
-            for index, launch in enumerate(result["launches"]):
-                print(end="\n" if index else "")
-                _print_launch(launch)
         else:
-            _print_result(result)
+            verdicts.print_verdict(log, result)
     if result.get("outcome") == "not-a-log":
         raise typer.Exit(octavo.OctavoError.exit_status)
     raise typer.Exit(not result["ok"])
@@ -72,65 +56,3 @@ def check(
 def _read_pasted() -> str:
     """It reads only enough for the check to see that a command is too long. A character has up to four bytes."""
     return sys.stdin.buffer.read(4 * MAX_CHARACTERS + 1).decode(errors="replace")
-
-
-def _print_result(result: dict[str, Any]) -> None:
-    rows = {"Format": ", ".join([result["format"], *result["schemes"]])}
-    rows["Hashes"] = "compared with octavo.json" if result["hashed"] else "none on record"
-    if result["provenance"] is not None:
-        rows["Recipe"] = "the same" if result["provenance"] else "differs"
-    printing.print_rows(f"{_outcome(result)}: {result['checkpoint']}", (rows | _target_rows(result)).items())
-    printing.print_paragraph(printing.finding_lines(result["findings"]))
-
-
-def _print_launch(launch: dict[str, Any]) -> None:
-    rows = {"Release": f"vLLM {launch['vllm']}"} if not launch["target"] else {}
-    if launch["checkpoint"]:
-        rows["Model"] = f"{launch['checkpoint']} ({', '.join([launch['format'], *launch['schemes']])})"
-    rows |= _target_rows(launch)
-    if launch["memory"]:
-        rows["Memory"] = _memory(launch["memory"])
-    subject = f"the service {launch['service']}" if launch["service"] else "the command"
-    printing.print_rows(f"{_outcome(launch)}: {subject}", rows.items())
-    printing.print_paragraph(printing.finding_lines(launch["findings"]))
-    if launch["changed"]:
-        left = f" No flag resolves {', '.join(launch['uncorrected'])}." if launch["uncorrected"] else ""
-        corrected = textwrap.indent(launch["compose"].rstrip(), "    ") if launch["compose"] else launch["command"]
-        printing.print_paragraph([f"# This is the corrected command.{left}", corrected])
-
-
-def _outcome(result: dict[str, Any]) -> str:
-    if not result["ok"]:
-        return "Failed"
-    is_known = all(finding["level"] != "unknown" for finding in result["findings"])
-    return "Passed" if is_known else "No fault found, but not all is known"
-
-
-def _target_rows(result: dict[str, Any]) -> dict[str, str]:
-    rows = {"Starts": f"{printing.YES_OR_NO[result['starts']]}, on {result['target']}"} if result["target"] else {}
-    if result["kernels"] and result["starts"] is not False:
-        rows["Kernels"] = ", ".join(
-            f"{kernel['name']} ({kernel['share']:.0%}; {printing.EVIDENCE[kernel['evidence']]})"
-            for kernel in result["kernels"]
-            if kernel["name"] != "float" or kernel["share"] >= 0.01
-        )
-        rows["Speed"] = SPEEDS[result["speed"]]
-    return rows
-
-
-def _memory(figures: dict[str, Any]) -> str:
-    verdict = {True: "fits", False: "does not fit", None: "unknown"}[figures["fits"]]
-    text = f"{verdict}, with {figures['weights_bytes_per_device'] / 2**30:.2f} GiB of weights on each device"
-    if not figures["kv_tokens"]:
-        return text
-    tokens = f"{'about ' * figures['estimated']}{figures['kv_tokens']:,} tokens"
-    return f"{text} and a cache of {tokens}, for a context of {figures['max_model_len']:,}"
-
-
-def _print_log_result(file: str, result: dict[str, Any]) -> None:
-    outcome = LOG_OUTCOMES[result["outcome"]]
-    if result["ok"] and any(finding["id"] == "other-error" for finding in result["findings"]):
-        outcome = "A start, but also errors,"
-    logged = [LOGGED_VALUES[key].format(value) for key, value in result["logged"].items() if value is not None]
-    printing.print_rows(f"{outcome} in {file}", [["Logged", ", ".join(logged)]] if logged else [])
-    printing.print_paragraph(printing.finding_lines(result["findings"]))

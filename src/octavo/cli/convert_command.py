@@ -1,14 +1,16 @@
 """`octavo convert`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
 import octavo
 from octavo.cli import options, printing
-from octavo.cli.options import Checkpoint, Json, flag
+from octavo.cli.options import Checkpoint, Json, examples, flag
+from octavo.display import checkpoints
 from octavo.registry import FORMATS, WRITTEN_FORMATS
 
+EXAMPLES = examples(("Make a GGUF of a W8A16 checkpoint.", "octavo convert smollm-w8a16 -o smollm-gguf --format gguf"))
 # A format that nothing marks as quantized stores floats, so it has no place for a checkpoint's quantized values.
 TARGETS = [name for name in WRITTEN_FORMATS if FORMATS[name].quant_methods or FORMATS[name].marker_file]
 
@@ -27,20 +29,4 @@ def convert(
         if as_json:
             printing.print_json({"out": out, **result})
         else:
-            _print_summary(out, result)
-
-
-def _print_summary(out: str, manifest: dict[str, Any]) -> None:
-    conversion = manifest["conversion"]
-    rows = {
-        "Format": f"{conversion['source_format']} -> {manifest['format']}",
-        "Size": printing.size_change(conversion["source"]["weights_bytes"], manifest["weights_bytes"]),
-        "Weights": f"all {conversion['codes']:,} quantized values read back unchanged",
-        "Scales": "all unchanged",
-    }
-    if conversion["scales_rounded"]:
-        rows["Scales"] = (
-            "{scales_rounded:,} of {scales:,} rounded, by at most {largest_scale_change:.3%}; "
-            "no layer changed by more than {largest_weight_change:.3%}"
-        ).format(**conversion)
-    printing.print_checkpoint(out, manifest, rows)
+            checkpoints.print_converted(out, result)

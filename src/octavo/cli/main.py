@@ -12,15 +12,18 @@ import typer
 from typer import Option
 from typer.core import TyperGroup
 
-from octavo.cli.bench_command import bench
-from octavo.cli.check_command import check
-from octavo.cli.convert_command import convert
-from octavo.cli.eval_command import evaluate
-from octavo.cli.plan_command import plan
+from octavo.cli import (
+    bench_command,
+    check_command,
+    convert_command,
+    eval_command,
+    plan_command,
+    quantize_command,
+    run_command,
+    serve_command,
+)
+from octavo.cli.options import examples
 from octavo.cli.printing import print_json
-from octavo.cli.quantize_command import quantize
-from octavo.cli.run_command import run
-from octavo.cli.serve_command import serve
 from octavo.util import cgroups
 
 
@@ -38,18 +41,25 @@ class _JsonUsageErrors(TyperGroup):
 app = typer.Typer(
     cls=_JsonUsageErrors,
     help="Quantize a Hugging Face model to 8 bits, and see that it works before you deploy it.",
+    epilog=examples(
+        ("Quantize a model.", "octavo quantize HuggingFaceTB/SmolLM2-135M-Instruct -o smollm"),
+        ("Chat with the result.", "octavo run smollm"),
+    ),
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(quantize)
-app.command()(convert)
-app.command()(run)
-app.command("eval")(evaluate)
-app.command()(bench)
-app.command()(check)
-app.command()(plan)
-app.command(context_settings={"ignore_unknown_options": True})(serve)
+MAKE, MEASURE, DEPLOY = "Make a checkpoint", "Try and measure it", "Deploy it"
+app.command(epilog=quantize_command.EXAMPLES, rich_help_panel=MAKE)(quantize_command.quantize)
+app.command(epilog=convert_command.EXAMPLES, rich_help_panel=MAKE)(convert_command.convert)
+app.command(epilog=run_command.EXAMPLES, rich_help_panel=MEASURE)(run_command.run)
+app.command("eval", epilog=eval_command.EXAMPLES, rich_help_panel=MEASURE)(eval_command.evaluate)
+app.command(epilog=bench_command.EXAMPLES, rich_help_panel=MEASURE)(bench_command.bench)
+app.command(epilog=check_command.EXAMPLES, rich_help_panel=DEPLOY)(check_command.check)
+app.command(epilog=plan_command.EXAMPLES, rich_help_panel=DEPLOY)(plan_command.plan)
+app.command(epilog=serve_command.EXAMPLES, rich_help_panel=DEPLOY, context_settings={"ignore_unknown_options": True})(
+    serve_command.serve
+)
 
 
 def _print_version(requested: bool) -> None:

@@ -1,7 +1,6 @@
 """`octavo quantize`."""
 
-from collections import Counter
-from statistics import mean
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -9,13 +8,27 @@ from typer import Argument, Option
 
 import octavo
 from octavo.cli import options, printing
-from octavo.cli.options import flag
+from octavo.cli.options import OUTPUT, examples, flag
+from octavo.display import checkpoints, measurements
 from octavo.distributed.launch import launched
+from octavo.errors import UntimeableError
 from octavo.registry import METHODS, WRITTEN_FORMATS
 from octavo.scheme import SCHEMES
-from octavo.util.files import format_size
+from octavo.util.progress import log
 
-RESULT, METHOD, CALIBRATION, HARDWARE = "Result", "Method", "Calibration", "Hardware"
+EXAMPLES = examples(
+    (
+        "Quantize to W8A8, with the built-in calibration text.",
+        "octavo quantize HuggingFaceTB/SmolLM2-135M-Instruct -o smollm",
+    ),
+    ("Merge a LoRA adapter, and finish the model card.", "octavo quantize my-adapter -o my-model --report"),
+    ("Choose what suits a GPU, with your own text.", "octavo quantize my-model -o out --gpu h100 --calib chats.jsonl"),
+)
+SOURCE, RESULT, METHOD, CALIBRATION, HARDWARE = "Source", "Result", "Method", "Calibration", "Hardware"
+MODEL_HELP = "A model, a PEFT adapter or a trainer's checkpoint, as a folder, a Hub id or id@revision."
+BASE_HELP = "The model to merge an adapter into. Default: the one that the adapter names."
+RECIPE_HELP = "A YAML file with any of these options, or llm-compressor's recipe.yaml. Flags override it."
+REPORT_HELP = "Then run `octavo eval` and `octavo bench`, which complete the model card."
 SCHEME_HELP = " ".join(f"{name} has {scheme.describe()}." for name, scheme in SCHEMES.items())
 METHOD_HELP = ", ".join(f"{name} ({entry.title})" for name, entry in METHODS.items())
 FORMAT_HELP = f"One of {', '.join(WRITTEN_FORMATS)}. Default: the first."
@@ -38,10 +51,12 @@ def switch(name: str, help: str, panel: str | None = None) -> Any:
 # Every default is None, which leaves the choice to the recipe file and then to `Recipe`.
 def quantize(
     context: typer.Context,
-    model: Annotated[str | None, Argument(metavar="MODEL", help="A folder, a Hub id, or id@revision.")] = None,
+    model: Annotated[str | None, Argument(metavar="MODEL", help=MODEL_HELP)] = None,
     out: Annotated[str | None, options.OUT] = None,
-    recipe: Annotated[str | None, flag("FILE", "A YAML file with any of these options. Flags override it.")] = None,
+    recipe: Annotated[str | None, flag("FILE", RECIPE_HELP)] = None,
     preset: Annotated[str | None, flag("fast|default|best", PRESET_HELP)] = None,
+    base: Annotated[str | None, flag("MODEL", BASE_HELP, SOURCE)] = None,
+    tokenizer: Annotated[str | None, flag("MODEL", "Take the tokenizer from this folder or Hub id.", SOURCE)] = None,
     scheme: Annotated[str | None, flag("NAME", f"{SCHEME_HELP} Default: w8a8, if the format has it.", RESULT)] = None,
     group_size: Annotated[int | None, flag("N", GROUP_HELP, RESULT)] = None,
     static: Annotated[bool | None, switch("static", "Calibrate one activation scale for each layer.", RESULT)] = None,
@@ -76,10 +91,19 @@ def quantize(
     tp: Annotated[int | None, flag("N", options.TP_HELP, HARDWARE)] = None,
     vllm: Annotated[str | None, flag("VERSION", options.VLLM_HELP, HARDWARE)] = None,
     engine: Annotated[str | None, flag("vllm|sglang", options.ENGINE_HELP, HARDWARE)] = None,
-    verify: Annotated[bool | None, switch("verify", "Reload the result and measure its error. Default: on.")] = None,
-    overwrite: Annotated[bool | None, switch("overwrite", options.OVERWRITE_HELP)] = None,
-    dry_run: Annotated[bool | None, switch("dry-run", "Only estimate the time, memory, disk space and size.")] = None,
-    json: Annotated[bool | None, switch("json", options.JSON_HELP)] = None,
+    verify: Annotated[
+        bool | None, switch("verify", "Reload the result and measure its error. Default: on.", OUTPUT)
+    ] = None,
+    report: Annotated[bool | None, switch("report", REPORT_HELP, OUTPUT)] = None,
+    tasks: Annotated[
+        list[str] | None, flag("NAMES", "With --report, tasks as `octavo eval` takes them.", OUTPUT)
+    ] = None,
+    limit: Annotated[int | None, flag("N", "With --tasks, use at most N questions of each.", OUTPUT)] = None,
+    overwrite: Annotated[bool | None, switch("overwrite", options.OVERWRITE_HELP, OUTPUT)] = None,
+    dry_run: Annotated[
+        bool | None, switch("dry-run", "Only estimate the time, memory, disk space and size.", OUTPUT)
+    ] = None,
+    json: Annotated[bool | None, switch("json", options.JSON_HELP, OUTPUT)] = None,
 ) -> None:
     """Quantize a model, reload the result and compare it with the original."""
     with printing.reporting(bool(json)):
@@ -96,6 +120,7 @@ def quantize(
         choices = recipe_file.recipe_of(settings)
         if not {"model", "out"} <= settings.keys():
             raise octavo.OctavoError("Give a model and --out, as in: octavo quantize MODEL -o DIR")
+        _require_report(settings)
         result = octavo.quantize(
             settings["model"],
             settings["out"],
@@ -106,101 +131,53 @@ def quantize(
             dry_run=settings.get("dry_run"),
             device=settings.get("device"),
             distributed=True,
+            base=settings.get("base"),
+            tokenizer=settings.get("tokenizer"),
         )
         if not is_rank_zero:
             return
+        if not as_json:
+            show = (
+                checkpoints.print_estimate
+                if result.get("dry_run")
+                else partial(checkpoints.print_quantized, settings["out"])
+            )
+            show(result)
+        if settings.get("report") and not result.get("dry_run"):
+            result = result | _report(settings, result, as_json)
         if as_json:
             printing.print_json({"out": settings["out"], **result})
-        elif result.get("dry_run"):
-            _print_estimate(result)
+    raise typer.Exit(not result.get("ok", True))
+
+
+def _require_report(settings: dict[str, Any]) -> None:
+    """What would stop the report is refused before the model is quantized."""
+    if settings.get("tasks") or settings.get("limit"):
+        if not (settings.get("report") and settings.get("tasks")):
+            raise octavo.OctavoError("--tasks and --limit are for the report. Give both --report and --tasks.")
+        from octavo.evaluation.evaluate import require_tasks
+
+        require_tasks(settings["tasks"], settings.get("limit"))
+
+
+def _report(settings: dict[str, Any], manifest: dict[str, Any], as_json: bool) -> dict[str, Any]:
+    """Runs `eval` and `bench`. The checkpoint is finished, so one that cannot run does not stop the other."""
+    out, device = settings["out"], settings.get("device", "auto")
+    # The original is named again, because this machine may have no cache in which to remember its path.
+    base = None if manifest["source"]["revision"] else settings["model"]
+    evaluate = partial(octavo.evaluate, tasks=settings.get("tasks"), limit=settings.get("limit"))
+    steps = {"eval": (evaluate, measurements.print_quality), "bench": (octavo.bench, measurements.print_speed)}
+    report: dict[str, Any] = {"ok": True}
+    for name, (measure, show) in steps.items():
+        try:
+            report[name] = measure(out, base, device=device)
+        except octavo.OctavoError as error:
+            log.warning("The checkpoint is written, but `octavo %s` could not run. %s", name, error)
+            # Some formats and models can never be timed, and the card says so.
+            report[name] = {"ok": isinstance(error, UntimeableError), "error": str(error)}
         else:
-            _print_summary(settings["out"], result)
-
-
-def _print_summary(out: str, manifest: dict[str, Any]) -> None:
-    rows = {
-        "Method": _describe_method(manifest),
-        "Size": printing.size_change(manifest["source"]["weights_bytes"], manifest["weights_bytes"]),
-    }
-    if quantized := manifest["source"]["quantized"]:
-        rows["Source"] = f"{quantized}, whose decoded weights stand in for the original below"
-    if budget := manifest["budget"]:
-        moved = [f"{count} to {scheme}" for scheme, count in Counter(budget["moved"].values()).items()]
-        rows["Budget"] = f"of {budget['groups']} groups of layers, moved {' and '.join(moved) or 'none'}"
-    if manifest["rounding"] and (losses := manifest["rounding"]["losses"]):
-        remaining = mean(after / before if before else 1 for before, after in losses.values())
-        rows["Tuning"] = f"{1 - remaining:.1%} less calibration loss than GPTQ, averaged over blocks"
-    if (experts := manifest["experts"]) and not experts["few_tokens"]:
-        rows["Experts"] = f"all {experts['total']:,} saw enough tokens to calibrate"
-    rows |= _quality_rows(manifest["verification"])
-    if manifest["source"]["tensors_only"]:
-        rows["Quality"] = "UNKNOWN: quantized from its tensors alone, and never run"
-    rows["Device"] = manifest["device"]
-    printing.print_checkpoint(out, manifest, rows)
-
-
-def _quality_rows(verification: dict[str, Any] | None) -> dict[str, str]:
-    if not verification:
-        return {"Quality": "not verified"}
-    if verification["logit_error"] is not None:
-        templates = {"Logits": "off by {logit_error:.1%} of their spread (limit {logit_limit:.0%})"}
-        if verification["kl"] is not None:
-            quality = "{top1:.1%} of predictions keep their label, with KL divergence {kl:.4f} (limit {limit})"
-            templates = {"Quality": quality} | templates
-    elif verification["kl"] is not None:
-        templates = printing.kl_rows(verification) | {"Top-1": "{top1:.1%} agreement over {text[tokens]:,} tokens"}
-        if verification["image_kl"] is not None:
-            templates["Images"] = "KL divergence {image_kl:.4f} on answers about images (limit {limit})"
-        if verification["same_output"] is not None:
-            templates["Top-1"] = "{top1:.1%} agreement along the original's outputs"
-            templates["Outputs"] = (
-                "{same_output:.0%} are the original's word for word; {changed_words:.1%} of words differ"
-            )
-        if verification["accuracy"]:
-            templates["Speech"] = "word error rate {accuracy[score]:.1%}, from {accuracy[base_score]:.1%}"
-    elif verification["cosine"] is not None:
-        templates = {"Quality": "Cosine similarity {cosine:.4f} (limit {limit}), at worst {worst_cosine:.4f}"}
-    else:
-        templates = {
-            "Quality": "{rank_agreement:.1%} of pairs of passages keep their order (limit {limit:.0%})",
-            "Top-1": "{top1:.1%} of queries keep their best passage",
-        }
-    return {label: template.format(**verification) for label, template in templates.items()}
-
-
-def _print_estimate(estimate: dict[str, Any]) -> None:
-    rows = {
-        "Method": _describe_method(estimate),
-        "Size": printing.size_change(estimate["source_bytes"], estimate["output_bytes"]),
-        "Memory": _peak(estimate["memory_bytes"], estimate["installed_memory_bytes"], "of memory here"),
-        "Disk": _peak(estimate["disk_bytes"], estimate["free_disk_bytes"], "free"),
-        "Time": "not measured, because a block does not fit",
-    }
-    if estimate["seconds"]:
-        rows["Time"] = printing.stage_times(estimate["seconds"])
-    if estimate["recipe"]["max_kl"]:
-        rows["Size"] += ", and more if --max-kl moves layers to float"
-    if needed := estimate["device_memory_bytes"]:
-        rows["GPU"] = _peak(needed, estimate["free_device_memory_bytes"], f"free on {estimate['device']}")
-    title = "An estimate for this machine, not counting any download. Nothing was written."
-    printing.print_rows(title, [*rows.items(), *printing.coverage_rows(estimate)])
-
-
-def _peak(needed: int, available: int, resource: str) -> str:
-    comparison = "MORE THAN" if needed > available else "of"
-    return f"{format_size(needed)} at its peak, {comparison} the {format_size(available)} {resource}"
-
-
-def _describe_method(record: dict[str, Any]) -> str:
-    recipe, texts, steps = record["recipe"], record["calibration"], []
-    if recipe["rotate"] != "none":
-        steps.append(f"{'learned' if recipe['learn_rotation'] else 'QuaRot'} rotations ({recipe['rotate'].upper()})")
-    if recipe["smooth"]:
-        steps.append("SmoothQuant")
-    steps.append("the source's own quantized weights" if record["kept_codes"] else METHODS[recipe["method"]].title)
-    if recipe["scales"] == "mse":
-        steps.append("MSE scales")
-    if not texts:
-        return ", ".join(steps)
-    samples, tokens = (sum(text[key] for text in texts) for key in ("samples", "tokens"))
-    return f"{', '.join(steps)}; calibrated on {tokens:,} tokens in {samples:,} samples"
+            if not as_json:
+                print()
+                show(report[name])
+        report["ok"] &= report[name]["ok"]
+    return report

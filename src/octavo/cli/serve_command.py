@@ -8,9 +8,11 @@ from typing import Annotated
 from typer import Option
 
 from octavo.cli import printing
-from octavo.cli.options import Checkpoint, Json, VllmFlags, flag
+from octavo.cli.options import Checkpoint, Json, VllmFlags, examples, flag
+from octavo.display.text import finding_lines
 from octavo.util.progress import log
 
+EXAMPLES = examples(("Serve it, with a flag of vLLM's.", "octavo serve smollm --port 8080 -- --max-model-len 4096"))
 # Copied on import, so that vLLM does not inherit the variables that Octavo sets for itself.
 ENVIRONMENT = dict(os.environ)
 
@@ -28,7 +30,7 @@ def serve(
         from octavo.checks.serve import prepare
 
         launch = prepare(checkpoint, host, port, flags or [], check)
-        for line in printing.finding_lines(finding for finding in launch.findings if finding["level"] != "note"):
+        for line in finding_lines(finding for finding in launch.findings if finding["level"] != "note"):
             log.warning("%s", line)
         command = shlex.join(launch.arguments)
         log.info("On %s: %s", launch.target, command)

@@ -9,6 +9,7 @@ from octavo.data.encoding import Encoder
 from octavo.data.tokens import Samples
 from octavo.errors import OctavoError
 from octavo.manifest import Manifest
+from octavo.privacy import local_name
 from octavo.results import BUILT_IN_TITLES
 
 # An n-gram of this many tokens does not recur by chance, even where a token is one byte.
@@ -22,7 +23,7 @@ def find(record: Manifest, scored: Samples, encoder: Encoder, local: bool) -> st
         return None
     calibrated = [text for text in record.calibration if text.source not in BUILT_IN_TITLES]
     identities = {text.source for text in scored.sources} | {text.sha256 for text in scored.sources}
-    if any({text.source, text.sha256} & identities for text in calibrated):
+    if any({local_name(text), text.sha256} & identities for text in calibrated):
         return "it was calibrated on the same source"
     if not local:
         return None
@@ -30,7 +31,7 @@ def find(record: Manifest, scored: Samples, encoder: Encoder, local: bool) -> st
     for text in calibrated:
         # The samples are drawn again. A file that is missing or has changed is skipped.
         with suppress(OctavoError, OSError):
-            source = sources.parse(f"{text.source}:{text.asked}")
+            source = sources.parse(f"{local_name(text)}:{text.asked}")
             if source.files and source.file_hash() == text.sha256:
                 columns = sources.columns_in(source, record.recipe.calib_columns)
                 for item in tokens.draw(source, record.recipe.seed, encoder, columns)[0]:

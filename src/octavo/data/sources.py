@@ -84,7 +84,7 @@ def parse(entry: str) -> TextSource:
     path = local_path(name)
     if name == BUILT_IN:
         return TextSource(name, (documents.CALIBRATION,), count or 0)
-    if name and path.exists():
+    if name and os.path.exists(path):  # noqa: PTH110  Path.exists raises an error for a name that is too long.
         # Only the folder is resolved, because a file in the Hub's cache is a link to a file without a suffix.
         path = path.parent.resolve() / path.name
         return _folder(path, count or 0) if path.is_dir() else TextSource(str(path), (path,), count or 0)
@@ -93,8 +93,9 @@ def parse(entry: str) -> TextSource:
     looks_like_file = documents.suffix_of(path) in documents.SUFFIXES
     if _DATA_SET.fullmatch(name) and not looks_like_file and not Path(path.parts[0]).exists():
         return TextSource(name, (), count or 0)
+    hint = " In Python, text itself goes in the `calib` argument of `quantize`." if " " in name else ""
     raise OctavoError(
-        f"There is no file {name!r}. Give a file of text, a folder or a data set's id, such as owner/name."
+        f"There is no file {name[:200]!r}. Give a file of text, a folder or a data set's id, such as owner/name.{hint}"
     )
 
 

@@ -18,6 +18,7 @@ from octavo.errors import OctavoError, UnreadableError
 from octavo.families.family import Family
 from octavo.families.known import REFUSE_FLOAT16
 from octavo.families.layer_names import draft_head
+from octavo.privacy import local_name
 from octavo.recipe import Kind
 from octavo.scheme import Scheme
 
@@ -92,8 +93,8 @@ def from_config(source: Source, name: str) -> ModelInfo:
     except UnreadableError:
         format = method or "an unnamed format"
     original, manifest = name if format == quant_config.FLOAT else ORIGINAL, source.manifest
-    if manifest and manifest.recipe and manifest.source.name != source.name:
-        original = manifest.source.name
+    if manifest and manifest.recipe and not manifest.source.in_memory and local_name(manifest.source) != source.name:
+        original = local_name(manifest.source)
     return ModelInfo(
         *(name, original, shape, kind, format, layers, shape.dtype),
         cache_scales=quant_config.has_kv_scheme(source),

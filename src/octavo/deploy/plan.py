@@ -34,6 +34,8 @@ from octavo.deploy.target import Target, resolve
 from octavo.deploy.vllm import command
 from octavo.deploy.vllm.capacity import SHARED_FRACTION, Options
 from octavo.deploy.vllm.kernel_rules import has_fp8_cache
+from octavo.display import plans
+from octavo.display.result import Result
 from octavo.errors import OctavoError, from_os_error
 from octavo.recipe import Recipe
 from octavo.util.files import local_path, read_json
@@ -88,7 +90,7 @@ def plan(
             _need_no_gpu(sizes | {"--kv-memory": kv_memory is not None, "--compose": compose is not None})
             cards = {card: on_card(card) for card in setups.CARDS}
             kept = {"--format": format, "--kv-cache": kv_cache, "--vllm": vllm, "--engine": engine, "--driver": driver}
-            return _setups(model, cards, options, max_model_len, scheme, kept)
+            return Result(_setups(model, cards, options, max_model_len, scheme, kept), plans.print_setups)
         target = parallel.with_layout(on_card(gpu, tp), pp, dp, expert_parallel)
         source, name = open_model(model)
         current = model_info.from_config(source, name[0])
@@ -115,7 +117,7 @@ def plan(
         quantize = variants.quantize_command(
             chosen, label, plain.target, _column(chosen, plain, chosen)["starts"], vllm
         )
-    return {
+    fields = {
         "model": current.name,
         "hardware": target.hardware.name,
         "devices": target.devices,
@@ -133,6 +135,7 @@ def plan(
         "quantize_command": quantize,
         "command": shlex.join((launch if target.engine == "sglang" else command).arguments(name, flags)),
     }
+    return Result(fields, plans.print_plan)
 
 
 def outcome(source: Source, chosen: ModelInfo, request: Request) -> tuple[Fit, list[Finding], command.Flags]:

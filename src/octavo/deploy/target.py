@@ -12,11 +12,11 @@ from packaging.version import InvalidVersion, Version
 from octavo.deploy import hardware
 from octavo.deploy.hardware import Hardware
 from octavo.errors import OctavoError
+from octavo.registry import ENGINE_TITLES
 
 # The releases whose source the rules were read from, and the CPU build that they and the plugin were run on.
 OLDEST, NEWEST, TESTED = "0.12.0", "0.35.0", "0.32.0"
 SGLANG = "1.0.1"  # the release whose source SGLang's rules were read from
-ENGINE_TITLES = {"vllm": "vLLM", "sglang": "SGLang"}
 PLUGIN_OLDEST = "0.31.0"  # the first release with all the hooks that the plugin uses
 PLUGIN_SWITCH = "OCTAVO_VLLM_PLUGIN"
 MAX_TP = 64

@@ -3,20 +3,25 @@
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from octavo.card.tables import COMPARISON_PLOT
 from octavo.checkpoint import kinds
 from octavo.data import beir, overlap, sources, tokens
 from octavo.data.encoding import Encoder
 from octavo.data.read_context import quoted
+from octavo.display import measurements
+from octavo.display.result import Result
 from octavo.errors import OctavoError, abbreviate, from_os_error, require_count
-from octavo.evaluation import classification, pairing, quality, recording, retrieval, scoring
+from octavo.evaluation import classification, comparison, gates, pairing, quality, recording, retrieval, scoring
 from octavo.evaluation.engines import engine_name
 from octavo.evaluation.pairing import Checkpoint, Pairing
 from octavo.evaluation.recording import count_flags
@@ -27,7 +32,7 @@ from octavo.recipe import Recipe, split_count
 from octavo.results import Measurements, Quality, Retrieval, Tasks
 from octavo.runtime.load import in_stored_dtype, require_memory
 from octavo.util import devices, progress
-from octavo.util.files import PathLike, public_name
+from octavo.util.files import PathLike, local_path, public_name
 from octavo.util.progress import log
 
 SAMPLES, SEQ_LEN = 32, 512
@@ -46,6 +51,7 @@ class _Context:
     tokenizer: PreTrainedTokenizerBase
     encoder: Encoder
     eval_set: scoring.EvalSet
+    sample_errors: dict[str, Sequence[torch.Tensor]] = field(default_factory=dict)  # by label, once they are measured
 
     def provenance(self, checkpoint: Checkpoint, flags: list[str]) -> dict[str, Any]:
         """The fields that every `Measurement` has."""
@@ -56,7 +62,7 @@ class _Context:
 
 def evaluate(
     checkpoints: Paths,
-    base: PathLike | None = None,
+    base: PathLike | torch.nn.Module | None = None,
     *,
     text: Paths | None = None,
     text_columns: str | Sequence[str] | None = None,
@@ -67,43 +73,97 @@ def evaluate(
     retrieval: PathLike | None = None,
     report: PathLike | None = None,
     device: str | torch.device = "auto",
+    max_kl: float | None = None,
+    min_recovery: float | str | None = None,
+    min_cosine: float | None = None,
+    min_agreement: float | str | None = None,
+    card: bool = True,
+    plot: PathLike | None = None,
 ) -> dict[str, Any]:
     """Compare one checkpoint or several with `base`, their original, which `octavo.json` names by default.
 
-    Returns `ok`, `base` and `results`, which has an entry for each checkpoint. The figures also go on the card of each
-    checkpoint that Octavo made, and on a page in the folder `report`.
-    Raises `OctavoError` for bad input; a checkpoint whose output is not finite only makes `ok` false.
+    Returns `ok`, `base` and `results`, which has an entry for each checkpoint. With `card`, the figures also go on the
+    card of each checkpoint that Octavo made. They go on a page in the folder `report` too. Several checkpoints are
+    ranked in `comparison`, which is drawn in the file `plot`.
+    Raises `OctavoError` for bad input. A missed limit, or output that is not finite, only makes `ok` false.
     """
     for flag, count, least in ("samples", samples, 1), ("seq-len", seq_len, 2), ("limit", limit, 1):
         if count is not None:
             require_count(flag, count, least)
-    task_entries = [name for entry in _as_list(tasks) for name in _split_tasks(os.fspath(entry))]
+    task_entries, limits = _task_entries(tasks), gates.limits(max_kl, min_recovery, min_cosine, min_agreement)
     if tasks is not None and not task_entries:
         raise OctavoError("--tasks is empty. Give names of lm-eval's tasks, such as mmlu.")
     if limit and not task_entries and retrieval is None:
         raise OctavoError("--limit is for --tasks and --retrieval. For text, use --samples.")
     device = devices.choose(device)
+    stack = ExitStack()
     try:
         recipe = _text_recipe(text, text_columns, samples, seq_len)
         collection = None if retrieval is None else beir.read(retrieval, limit)
-        pair = pairing.open_all(*pairing.locate_all(_as_list(checkpoints), base), device)
+        pair = pairing.open_all(*stack.enter_context(pairing.located(_as_list(checkpoints), base)), device)
         context = _prepare(pair, recipe, samples, seq_len)
+        _require_measurable(limits, context, has_retrieval=bool(collection))
+        plot_path = _plot_path(plot, report, pair)
         flags = [word for entry in recipe.calib for word in ("--text", public_name(entry))]
         if recipe.calib_columns:
             flags += ["--text-columns", ",".join(recipe.calib_columns)]
         stages: list[Stage] = [partial(_quality, context, flags + count_flags(samples=samples, seq_len=seq_len))]
         if collection:
             stages.append(_retrieval_stage(context, collection, count_flags(limit=limit, seq_len=seq_len)))
-        destinations = recording.destinations(pair, report)
+        destinations = recording.destinations(pair, report, card)
         if task_entries:
             stages.append(_tasks_stage(context, task_entries, limit))
         log.info("Device: %s", devices.describe(device))
         with torch.no_grad(), devices.using(device):
             results = _run(stages, destinations)
+        finite = [
+            checkpoint for checkpoint, result in zip(pair.checkpoints, results, strict=True) if not result["error"]
+        ]
+        if (compared := comparison.compare(finite, context.sample_errors)) and plot_path:
+            compared["plot"] = recording.save_comparison(compared, plot_path)
     except OSError as error:
         raise from_os_error(error) from None
-    ok = not any(result["error"] for result in results)
-    return {"ok": ok, "base": pair.original.source.name, "device": devices.describe(device), "results": results}
+    finally:
+        stack.close()
+    for result in results:
+        result["gates"] = gates.judge(limits, result)
+    ok = not any(result["error"] or not all(gate["passed"] for gate in result["gates"]) for result in results)
+    fields = {"ok": ok, "base": pair.original.source.name, "device": devices.describe(device), "results": results}
+    return Result(fields | {"comparison": compared}, measurements.print_quality)
+
+
+def require_tasks(entries: Paths, limit: int | None) -> None:
+    """Refuses tasks that do not load, without a model."""
+    if limit is not None:
+        require_count("limit", limit)
+    from octavo.evaluation import tasks  # It imports lm-eval, which is an optional dependency.
+
+    tasks.load(_task_entries(entries))
+
+
+def _require_measurable(limits: gates.Limits, context: _Context, has_retrieval: bool) -> None:
+    model, labels, given = context.pair.original, context.eval_set.labels, context.eval_set.samples.labels
+    has_targets = classification.targets(labels, given) if labels else any(label is not None for label in given)
+    has_scores = has_retrieval or bool(has_targets) or (model.kind == "generator" and not model.is_seq2seq)
+    has_probabilities = model.kind == "generator" or bool(labels and labels.activation)
+    gates.require_measurable(limits, model.kind, has_probabilities, has_scores)
+
+
+def _plot_path(plot: PathLike | None, report: PathLike | None, pair: Pairing) -> Path | None:
+    if plot is None:
+        return None if report is None else local_path(report) / COMPARISON_PLOT
+    path = local_path(plot)
+    if path.suffix.lower() != ".png" or not path.parent.is_dir():
+        raise OctavoError(f"--plot is {os.fspath(plot)!r}. Give a .png file in a folder that exists.")
+    models = [pair.original, *(checkpoint.model for checkpoint in pair.checkpoints)]
+    if any(path.resolve().is_relative_to(folder) for model in models for folder in model.source.folders):
+        log.warning("No plot is drawn, because %s is in a model's folder. Give --plot another file.", path)
+        return None
+    return path
+
+
+def _task_entries(tasks: Paths | None) -> list[str]:
+    return [name for entry in _as_list(tasks) for name in _split_tasks(os.fspath(entry))]
 
 
 def _as_list(value: Paths | None) -> list[PathLike]:
@@ -206,8 +266,10 @@ def _quality(context: _Context, flags: list[str], checkpoints: list[Checkpoint])
     original, samples = context.pair.original, context.eval_set.samples
     overlaps = [_warn_of_overlap(context, checkpoint) for checkpoint in checkpoints]
     models = [checkpoint.model for checkpoint in checkpoints]
+    errors: list[Sequence[torch.Tensor]] = []
     with progress.bar(quality.cost(original, len(models), samples, by_block=True)) as step:
-        results = quality.measure(original, models, context.eval_set, step, by_block=True)
+        results = quality.measure(original, models, context.eval_set, step, by_block=True, sample_errors=errors)
+    context.sample_errors.update(zip((checkpoint.label for checkpoint in checkpoints), errors, strict=True))
     for checkpoint, figures, overlapping in zip(checkpoints, results, overlaps, strict=True):
         fields = context.provenance(checkpoint, flags) | figures
         yield Measurements(quality=[Quality(**fields, texts=samples.sources, overlap=overlapping)])

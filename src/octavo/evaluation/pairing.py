@@ -1,23 +1,28 @@
 """Opening checkpoints and their original, and refusing those that do not belong together."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import torch
 
-from octavo.checkpoint import kinds
+from octavo.checkpoint import in_memory, kinds
+from octavo.checkpoint.composite import with_tokenizer
 from octavo.checkpoint.fingerprint import fingerprint
 from octavo.checkpoint.quant_config import is_quantized
-from octavo.checkpoint.source import Source, locate, refuse_adapter, weights_note
+from octavo.checkpoint.side_checks import has_tokenizer
+from octavo.checkpoint.source import Source, locate, weights_note
 from octavo.errors import OctavoError
 from octavo.families.layer_names import without_prefix
 from octavo.formats.catalogue import FORMATS
 from octavo.formats.format import Format
 from octavo.formats.opening import open_model
-from octavo.manifest import MANIFEST, Manifest
+from octavo.manifest import MANIFEST, Manifest, Origin
 from octavo.models.model import Model, weight_paths, with_vision
+from octavo.privacy import local_name, reference
 from octavo.recipe import Kind
 from octavo.runtime.load import open_checkpoint
 from octavo.util.files import PathLike, front_matter, sha256
@@ -83,18 +88,34 @@ class Pairing:
         return ["--base", self.base]
 
 
-def locate_all(checkpoints: list[PathLike], base: PathLike | None) -> tuple[Source, list[Source]]:
-    """The original and the checkpoints. No weight is downloaded yet."""
+@contextmanager
+def located(checkpoints: list[PathLike], base: object) -> Iterator[tuple[Source, list[Source]]]:
+    """The original and the checkpoints. No weight is downloaded yet. `base` may be a model in memory."""
     sources = list({source.folder: source for source in map(locate, checkpoints)}.values())
     if not sources:
         raise OctavoError("Give a checkpoint, as in: octavo eval CHECKPOINT")
-    original = locate(base) if base is not None else _recorded_original(sources)
-    if is_quantized(original):
-        if original.folder in (source.folder for source in sources):
-            raise OctavoError(f"{original.name} is quantized, and cannot be its own base. Give --base its original.")
-        log.warning("%s is quantized itself. Its decoded weights stand in for the original.", original.name)
-    refuse_adapter(original, quantized=is_quantized(original))
-    return original, sources
+    made_from = [source.manifest.source for source in sources if source.manifest and source.manifest.recipe]
+    # An adapter may have been merged into another base model than the one that it names.
+    model = _recorded_original(sources) if base is None else base
+    is_recorded_adapter = made_from and made_from[0].adapter and _is_recorded(model, made_from[0])
+    adapter_base = reference(made_from[0].base) if is_recorded_adapter and made_from[0].base else None
+    if isinstance(adapter_base, Path) and not adapter_base.exists():
+        adapter_base = None
+    with in_memory.opened(model, adapter_base, None) as original:
+        if is_quantized(original):
+            if original.folder in (source.folder for source in sources):
+                raise OctavoError(
+                    f"{original.name} is quantized, and cannot be its own base. Give --base its original."
+                )
+            log.warning("%s is quantized itself. Its decoded weights stand in for the original.", original.name)
+        was_replaced = any(record.tokenizer for record in made_from)
+        if (was_replaced or not has_tokenizer(original)) and has_tokenizer(sources[0]):
+            original = with_tokenizer(original, sources[0])
+        yield original, sources
+
+
+def _is_recorded(model: object, record: Origin) -> bool:
+    return isinstance(model, str | Path) and (model == reference(record) or Path(model).resolve() == reference(record))
 
 
 def open_all(original: Source, sources: list[Source], device: torch.device) -> Pairing:
@@ -131,18 +152,22 @@ def _open(source: Source, kind: Kind | None, device: torch.device) -> Model:
 
 def _original_named_in(manifest: Manifest | None) -> tuple[str, str | None] | None:
     """The original's name and Hub commit, if they are known."""
-    if not manifest:
+    if not manifest or manifest.source.in_memory:
         return None
     if manifest.recipe:
-        return manifest.source.name, manifest.source.revision
+        return local_name(manifest.source), manifest.source.revision
     # Without a recipe, the recorded source is another tool's checkpoint, but a measurement may name the original.
     bases = (record.base.partition("@") for _, records in manifest.measurements for record in records)
     on_hub = {(name, commit) for name, _, commit in bases if re.fullmatch("[0-9a-f]{40}", commit)}
     return on_hub.pop() if len(on_hub) == 1 else None
 
 
-def _recorded_original(sources: list[Source]) -> Source:
+def _recorded_original(sources: list[Source]) -> PathLike:
     originals = list(dict.fromkeys(filter(None, (_original_named_in(source.manifest) for source in sources))))
+    if not originals and sources[0].manifest and sources[0].manifest.source.in_memory:
+        raise OctavoError(
+            f"{sources[0].name} was made from a model in memory. Give that model as `base`, or save it and add --base."
+        )
     if not originals:
         message = f"No readable {MANIFEST} names the original of {sources[0].name}. Add --base MODEL."
         if base_model := front_matter(sources[0].folder / "README.md").get("base_model"):
@@ -154,7 +179,7 @@ def _recorded_original(sources: list[Source]) -> Source:
     [(name, revision)] = originals
     if not revision and not Path(name).exists():
         raise OctavoError(f"The original was {name}, which is not here. Say where it is with --base.")
-    return locate(names[0])
+    return names[0] if revision else Path(name)
 
 
 def _require_same_shape(original: Model, other: Model) -> None:

@@ -46,9 +46,17 @@ def cost(model: Model, checkpoints: int, samples: Samples, by_block: bool = Fals
 
 
 def measure(
-    original: Model, checkpoints: list[Model], eval_set: EvalSet, step: Step, by_block: bool = False
+    original: Model,
+    checkpoints: list[Model],
+    eval_set: EvalSet,
+    step: Step,
+    by_block: bool = False,
+    sample_errors: list[Sequence[Tensor]] | None = None,
 ) -> list[dict[str, Any]]:
-    """For each checkpoint, fields of `Quality`. `by_block` adds each block's and layer's error on the first batch."""
+    """For each checkpoint, fields of `Quality`. `by_block` adds each block's and layer's error on the first batch.
+
+    Each checkpoint's errors, sample by sample, are appended to `sample_errors` for a paired comparison.
+    """
     output_figures: list[dict[str, Any]] = [{} for _ in checkpoints]
     if original.is_seq2seq:
         eval_set, output_figures = _compare_outputs(original, checkpoints, eval_set, step)
@@ -80,6 +88,8 @@ def measure(
         {name: torch.cat([figures[name] for figures in by_batch]).cpu() for name in by_batch[0]}
         for by_batch in zip(*batches, strict=True)
     )
+    if sample_errors is not None:
+        sample_errors += [_by_sample(base, figures, eval_set, order) for figures in others]
     if original.kind == "generator":
         samples = eval_set.samples.subset(order)
         results = [
@@ -92,6 +102,17 @@ def measure(
         expected = base["outputs"][unsorted]
         results = [_output_summary(expected, figures["outputs"][unsorted], eval_set) for figures in others]
     return [result | {"blocks": errors} for result, errors in zip(results, block_errors, strict=True)]
+
+
+def _by_sample(base: Figures, figures: Figures, eval_set: EvalSet, order: list[int]) -> Sequence[Tensor]:
+    if "kl" in figures:
+        return figures["kl"].double().clamp_min(0).split([sum(eval_set.samples.scored(number)) for number in order])
+    expected, actual = (one["outputs"].double().reshape(len(one["outputs"]), -1) for one in (base, figures))
+    if eval_set.pooling and not eval_set.labels:
+        return (1 - torch.cosine_similarity(expected, actual)).clamp_min(0).split(1)
+    # A token classifier has a row for each token.
+    lengths = [len(eval_set.samples.tokens[number]) for number in order]
+    return (actual - expected).square().mean(1).split(lengths if len(actual) == sum(lengths) else 1)
 
 
 def _compare_outputs(

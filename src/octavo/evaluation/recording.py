@@ -8,11 +8,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from octavo import manifest
+from octavo import manifest, privacy
 from octavo.card import page
 from octavo.card.merge import merge
 from octavo.checkpoint.views import Quantized
@@ -25,11 +25,13 @@ from octavo.manifest import MANIFEST, Manifest, Tensors
 from octavo.models.model import Model, source_record, weight_paths
 from octavo.results import Measurements
 from octavo.scheme import W8A16, Scheme
+from octavo.util import locations
 from octavo.util.files import (
     PathLike,
     finish_interrupted_write,
     local_path,
     open_text,
+    public_name,
     read_json,
     to_json,
     write_atomically,
@@ -45,10 +47,14 @@ _OUTDATED = (
 
 class Report(BaseModel):
     format_version: Literal[1] = 1
-    checkpoint: str
+    checkpoint: str  # a Hub id, or a folder's own name. The first release recorded an absolute path.
+    location: str | None = None  # the key of that folder's path
     weights: dict[str, str]  # each file's SHA-256
     measurements: Measurements
     card: str
+
+    def is_on(self, name: str) -> bool:
+        return self.location == locations.key_of(name) if self.location else self.checkpoint == name
 
 
 @dataclass(frozen=True)
@@ -67,16 +73,16 @@ class Destination:
         return {key: str(folder / page.CARD) if folder else None for key, folder in folders.items()}
 
 
-def destinations(pairing: Pairing, report: PathLike | None) -> list[Destination]:
+def destinations(pairing: Pairing, report: PathLike | None, card: bool = True) -> list[Destination]:
     """One for each checkpoint. Call it before measuring, so that a bad `report` is refused before any work is done."""
     destinations = []
     for checkpoint in pairing.checkpoints:
         outdated = pairing.original_has_changed(checkpoint)
         reason = "was not made from this version of its original" if outdated else _reason_not_to_write(checkpoint)
         report_folder = None if report is None else _report_folder(report, checkpoint, pairing)
-        if reason and not report_folder:
+        if reason and card and not report_folder:
             log.info("%s %s, so nothing is written to it. Add --report DIR for a page.", checkpoint.label, reason)
-        card_folder = None if reason else checkpoint.model.source.folder
+        card_folder = None if reason or not card else checkpoint.model.source.folder
         notes = [_OUTDATED] if outdated else []
         destinations.append(Destination(checkpoint, pairing.original, card_folder, report_folder, notes))
     return destinations
@@ -99,15 +105,18 @@ def _report_folder(report: PathLike, checkpoint: Checkpoint, pairing: Pairing) -
     root, name = Path(os.path.realpath(local_path(report))), checkpoint.model.source.name
     # Each checkpoint has a page of its own, so a `root` that several share has a subfolder for each.
     if earlier := read_report(root):
-        shared = earlier.checkpoint != name
+        shared = not earlier.is_on(name)
     else:
         shared = len(pairing.checkpoints) > 1 or (root / checkpoint.label / REPORT).exists()
     folder = root / checkpoint.label if shared else root
     models = [pairing.original, *(other.model for other in pairing.checkpoints)]
-    if any(folder.is_relative_to(model.source.folder) for model in models) or (folder / "config.json").exists():
+    if (
+        any(folder.is_relative_to(own) for model in models for own in model.source.folders)
+        or (folder / "config.json").exists()
+    ):
         raise OctavoError(f"{folder} is in a model's folder. Give --report a folder of its own.")
     if earlier := read_report(folder):
-        if earlier.checkpoint != name:
+        if not earlier.is_on(name):
             raise OctavoError(f"{folder} holds the report on {earlier.checkpoint}. Give --report another folder.")
     elif existing := [file for file in (page.CARD, *page.ATTACHED) if os.path.lexists(folder / file)]:
         raise OctavoError(f"{folder} holds a {existing[0]} that Octavo did not write. Give --report another folder.")
@@ -157,8 +166,26 @@ def save(destination: Destination, new: Measurements) -> None:
             if source_card.is_file():
                 files = {page.SOURCE_CARD: source_card.read_bytes()} | files
             name, hashes = checkpoint.model.source.name, checkpoint.hashes
-            report = Report(checkpoint=name, weights=hashes, measurements=record.measurements, card=record.card)
+            report = Report(
+                checkpoint=public_name(name),
+                location=locations.key_of(name),
+                weights=hashes,
+                measurements=record.measurements,
+                card=record.card,
+            )
             write_atomically(folder, files | {REPORT: to_json(report.model_dump(mode="json"))})
+
+
+def save_comparison(compared: dict[str, Any], path: Path) -> str | None:
+    """Returns the plot's path, or None after a warning."""
+    from octavo.card import plots  # matplotlib is slow to import.
+
+    try:
+        write_atomically(path.parent, {path.name: plots.comparison(compared)})
+    except OSError as error:
+        log.warning("The plot was not saved in %s: %s.", path, summary(error))
+        return None
+    return str(path)
 
 
 @contextmanager
@@ -183,7 +210,7 @@ def _render(
     folder: Path, record: Manifest, new: Measurements, scheme: Scheme, source_card: Path
 ) -> tuple[dict[str, bytes], Manifest]:
     """The page, with the user's edits merged in, and its plots; and the manifest with `new` added."""
-    updated = record.model_copy(update={"measurements": record.measurements | new})
+    updated = record.model_copy(update={"measurements": privacy.public_measurements(record.measurements | new)})
     text = updated.card = page.render(updated, scheme, source_card)
     # Bytes that are not UTF-8 pass through unchanged.
     with suppress(FileNotFoundError), open_text(folder / page.CARD, "surrogateescape") as file:

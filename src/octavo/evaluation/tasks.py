@@ -18,6 +18,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from octavo.checkpoint.quant_config import CONFIG_KEYS
+from octavo.data import questions
 from octavo.errors import OctavoError, needs_extra, summary
 from octavo.evaluation import paired_scores
 from octavo.models.model import Model
@@ -28,11 +29,14 @@ from octavo.util.files import local_path
 
 with needs_extra("tasks", "--tasks"):
     import lm_eval
+    from datasets import Dataset
+    from lm_eval.api.task import ConfigurableTask
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
 
 ENGINE = f"lm-eval {version('lm_eval')}"
 BATCH_SIZE = 8
+MAX_ANSWER_TOKENS = 64  # for a local question without choices
 # The limit on batch size times vocabulary size, because lm-eval keeps two float32 copies of a batch's logits.
 MAX_LOGITS_PER_POSITION = 1 << 17
 
@@ -45,10 +49,15 @@ class Suite:
 
 
 def load(entries: list[str]) -> Suite:
-    """Each entry is one of lm-eval's names, a task's YAML file, or a folder, which stands for all its tasks."""
+    """Each entry is a file of questions, one of lm-eval's names, a task's YAML file, or a folder of those."""
+    files = {entry: path for entry in entries if questions.is_questions(path := local_path(entry))}
+    own = {path.name: questions.read(path) for path in files.values()}
+    if len(own) < len(set(map(Path.resolve, files.values()))):
+        raise OctavoError("Two files of questions have the same name, which is their task's. Rename one.")
     with _quiet():
         try:
-            manager, loaded = _load_entries(entries)
+            manager, loaded = _load_entries([entry for entry in entries if entry not in files])
+            loaded += [{"tasks": {name: _task_of(name, rows)}, "groups": {}} for name, rows in own.items()]
         except OctavoError:
             raise
         except Exception as error:  # lm-eval passes on the errors of YAML, Jinja, datasets and the Hub.
@@ -74,6 +83,33 @@ def load(entries: list[str]) -> Suite:
         for member in (*root.get_all_tasks(), *root.get_all_groups())
     }
     return Suite(manager, [root for name, root in roots.items() if name not in nested], rows)
+
+
+def _task_of(name: str, rows: list[dict[str, Any]]) -> Any:
+    """Functions stand in for templates, so that lm-eval never renders a question's own text."""
+    config: dict[str, Any] = {
+        "task": name,
+        "custom_dataset": lambda **_: {"test": Dataset.from_list(rows)},
+        "test_split": "test",
+        "doc_to_text": lambda row: f"Question: {row['question']}\nAnswer:",
+    }
+    if "choices" in rows[0]:
+        metrics = ["acc", "acc_norm"]
+        config |= {"output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": "gold"}
+    else:
+        metrics = ["exact_match"]
+        config |= {"output_type": "generate_until", "doc_to_target": lambda row: row["answers"][0]}
+        config |= {"generation_kwargs": {"until": ["\n"], "do_sample": False, "max_gen_toks": MAX_ANSWER_TOKENS}}
+        config["process_results"] = lambda row, texts: {
+            "exact_match": float(_words(texts[0]) in map(_words, row["answers"]))
+        }
+    config["metric_list"] = [{"metric": metric, "aggregation": "mean", "higher_is_better": True} for metric in metrics]
+    return ConfigurableTask(config=config)
+
+
+def _words(answer: str) -> list[str]:
+    """Letter case, spacing and a final full stop do not count."""
+    return answer.strip().removesuffix(".").casefold().split()
 
 
 def _load_entries(entries: list[str]) -> tuple[Any, list[Any]]:

@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from octavo.checkpoint import declared_schemes, kinds, quant_config
+from octavo.checkpoint import adapter_files, declared_schemes, kinds, quant_config
 from octavo.checkpoint.encoded_stacks import EncodedStack
 from octavo.checkpoint.source import Source, fetch, refuse_adapter
 from octavo.checkpoint.store import Store, open_store
@@ -15,7 +15,7 @@ from octavo.errors import OctavoError, UnreadableError
 from octavo.families.layer_names import draft_head
 from octavo.formats import catalogue, decoding, mobilint
 from octavo.formats.format import cache_keys
-from octavo.models import architecture
+from octavo.models import adapter_merge, architecture
 from octavo.models.cache_hooks import attention_layers
 from octavo.models.model import Model, build_model, unused, with_vision
 from octavo.models.stand_in import build_stand_in
@@ -42,7 +42,14 @@ def open_model(
     if keep_stacks is None:
         keep_stacks = bool(format) and not any(isinstance(stored, EncodedStack) for stored in store.values())
     build = build_stand_in if architecture.why_unbuildable(source) else partial(build_model, keep_stacks=keep_stacks)
-    model = build(source, store, kind or kinds.detect(source) or "generator")
+    kind = kind or kinds.detect(source) or "generator"
+    if source.parts and source.parts.adapter:
+        adapter = adapter_files.read(source.parts.adapter)
+        skeleton = None if build is build_stand_in else architecture.build(source, kind)
+        has_new_head = kinds.named_architecture(source) != kinds.named_architecture(source.parts.weights)
+        store = adapter_merge.with_saved_tensors(store, adapter, skeleton, has_new_head)
+        return adapter_merge.with_updates(build(source, store, kind), adapter, skeleton)
+    model = build(source, store, kind)
     if not format:
         return model
     vision = tuple(f"{block}." for block in model.vision_blocks)
@@ -54,6 +61,8 @@ def open_model(
 
 def download(source: Source) -> tuple[Source, Store]:
     """The model on disk, and the tensors in its safetensors or pickle files."""
+    if source.parts:
+        return source, download(source.parts.weights)[1]
     format = catalogue.declared_format(source)
     # What the config or the header alone rules out is refused before any download.
     if source.gguf:

@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from octavo import manifest
 from octavo.checkpoint.kinds import named_architecture
-from octavo.checkpoint.source import Source
+from octavo.checkpoint.source import Parts, Source
 from octavo.checkpoint.store import Store, Stored
 from octavo.checkpoint.views import Quantized, recast
 from octavo.errors import MisplacedTensorError, MissingTensorError, OctavoError, abbreviate
@@ -311,7 +311,18 @@ def source_record(model: Model, fingerprint: str | None = None) -> manifest.Sour
     if model.tensors_only:
         model_class = named_architecture(model.source)
         model_type = str(model.source.config.get("model_type") or model_class)
+    made_of = model.source.parts or Parts(model.source)
+    base = made_of.loaded_from if made_of.in_memory else made_of.weights if made_of.adapter else None
+    # An adapter's files may hold a second embedding, so the merged tensors are counted instead of the files.
+    merged_bytes = sum(stored.nbytes for key, stored in model.store.items() if key not in model.duplicates)
+    tokenizer = made_of.tokenizer and (
+        made_of.tokenizer.name if made_of.tokenizer.revision else made_of.tokenizer.folder.name
+    )
     return manifest.Source(
+        base=manifest.Origin(name=base.name, revision=base.revision) if base else None,
+        adapter=bool(made_of.adapter),
+        tokenizer=tokenizer,
+        in_memory=made_of.in_memory,
         name=model.source.name,
         revision=model.source.revision,
         model_type=model_type,
@@ -319,7 +330,7 @@ def source_record(model: Model, fingerprint: str | None = None) -> manifest.Sour
         tensors_only=model.tensors_only,
         encoder_input=("audio" if model.takes_speech else "text") if model.is_seq2seq else None,
         family=model.family.name if model.family else None,
-        weights_bytes=sum(path.stat().st_size for path in weight_paths(model)),
+        weights_bytes=merged_bytes if made_of.adapter else sum(path.stat().st_size for path in weight_paths(model)),
         fingerprint=fingerprint,
         quantized=str(stored_scheme(model) or model.format) if model.format else None,
     )

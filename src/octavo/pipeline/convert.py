@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from octavo.checkpoint.fingerprint import fingerprint
 from octavo.checkpoint.side_checks import has_tokenizer, refuse_damaged_files
 from octavo.checkpoint.source import locate, weights_note
 from octavo.checkpoint.views import Quantized
+from octavo.display import checkpoints
+from octavo.display.result import Result
 from octavo.errors import OctavoError, VerdictError, abbreviate, from_os_error
 from octavo.families.layer_names import fused_group
 from octavo.formats import torchao
@@ -78,7 +81,7 @@ def convert(
                 work.publish(overwrite)
     except OSError as error:
         raise from_os_error(error) from None
-    return record.model_dump(mode="json")
+    return Result(record.model_dump(mode="json"), partial(checkpoints.print_converted, out))
 
 
 def _prepare(original: Model, recipe: Recipe) -> Job:

@@ -14,17 +14,18 @@ def work_folder(out: Path) -> Path:
 
 
 def check_output(
-    out: str | os.PathLike[str], overwrite: bool, source: Source, other_inputs: Iterable[Path] = ()
+    out: str | os.PathLike[str], overwrite: bool, source: Source | None, other_inputs: Iterable[Path] = ()
 ) -> Path:
     """The output's real path, after checking that writing there cannot destroy anything."""
     path = Path(os.path.realpath(local_path(out)))
-    if path.is_relative_to(source.folder):
+    folders = source.folders if source else []
+    if any(map(path.is_relative_to, folders)):
         raise OctavoError(
             f"{out} is in the source model's folder, which Octavo never writes to. Give -o another folder."
         )
     # Files in the output are replaced and the work folder is deleted, so neither may hold what this run reads.
-    inputs = [*other_inputs, *(source.folder / name for name in source.listed)]
-    for protected in (source.folder, *(item.resolve() for item in inputs), Path.cwd(), local_path("~")):
+    inputs = [*other_inputs, *([source.folder / name for name in source.listed] if source else [])]
+    for protected in (*folders, *(item.resolve() for item in inputs), Path.cwd(), local_path("~")):
         if protected.is_relative_to(path) or protected.is_relative_to(work_folder(path)):
             raise OctavoError(f"Writing to {out} could harm {protected}. Give -o a folder of its own.")
     if path.is_mount():

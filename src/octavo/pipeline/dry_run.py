@@ -52,6 +52,8 @@ PROBE_TOKENS, PROBE_STEPS, PROBE_PARTS, PROBE_BYTES = 4096, 14, 8, 32 << 20
 
 def synthetic_weights(source: Source) -> tuple[Source, Store]:
     """Stands in for the download: only the headers are read, and every tensor reads as noise."""
+    if source.parts:
+        return source, synthetic_weights(source.parts.weights)[1]
     if quant_config.is_gguf(source):
         return download(source)  # Its tensors are listed within the file.
     source = fetch(source, weights=False)

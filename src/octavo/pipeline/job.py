@@ -9,6 +9,7 @@ from pkgutil import resolve_name
 from torch import Tensor
 
 from octavo import registry
+from octavo.checkpoint import adapter_files
 from octavo.checkpoint.views import Transformed
 from octavo.data.prompting import Prompter
 from octavo.data.tokens import Samples
@@ -140,9 +141,12 @@ def identity(job: Job, portable: bool = False) -> str:
     If `portable`, copies of the model and the texts on other machines give the same digest. Otherwise the files' times
     count too, because the fingerprint of a large model is taken from a sample.
     """
-    files = [] if portable else [(path.resolve(), path.stat()) for path in weight_paths(job.model)]
+    paths, made_of = weight_paths(job.model), job.model.source.parts
+    paths += [adapter_files.weights_path(made_of.adapter)] if made_of and made_of.adapter else []
+    # A model in memory has a new copy in each run.
+    files = [] if portable or (made_of and made_of.in_memory) else [(path.resolve(), path.stat()) for path in paths]
     texts = [job.calibration, job.budget.ranking, job.budget.stopping] if job.budget else [job.calibration]
-    left_out = {"preset", "max_memory", "calib" if portable else "max_kl", *TARGET_KEYS}
+    left_out = {"preset", "max_memory", "calib", *([] if portable else ["max_kl"]), *TARGET_KEYS}
     parts = (
         [version(name) for name in ("octavo", "torch", "transformers")],
         job.model.source.config,

@@ -1,22 +1,23 @@
 """The files that go beside the shards: the config, the format's own files and the source's side files."""
 
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+from octavo import privacy
 from octavo.card import page
-from octavo.checkpoint.folder import FORMAT_FILES, config_sections, side_files
+from octavo.checkpoint.folder import FORMAT_FILES, config_sections, read_json_or_empty, side_files
 from octavo.checkpoint.quant_config import CONFIG_KEYS
 from octavo.manifest import MANIFEST
 from octavo.models.model import is_tied
 from octavo.pipeline.job import Job
-from octavo.util.files import copy_without_bom, write_json
+from octavo.util.files import copy_without_bom, front_matter, write_json
 
 
 def make_loadable(job: Job, folder: Path) -> None:
     for name, path in files_to_copy(job).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         copy_without_bom(path, folder / name)
+        _remove_paths(folder / name)
     files = job.format.writer.metadata(job.layout, [folder / shard.file for shard in job.shards])
     config, added = _config(job), files.get("config.json", {})
     files["config.json"] = config | added
@@ -26,6 +27,17 @@ def make_loadable(job: Job, folder: Path) -> None:
         write_json(folder / name, value)
     if job.format.write_samples and job.calibration:
         job.format.write_samples(job.model, job.calibration.tokens, folder)
+
+
+def _remove_paths(copy: Path) -> None:
+    """Training leaves local paths in side files. A file that has none stays the same, byte for byte."""
+    if copy.name.endswith("config.json"):
+        config = read_json_or_empty(copy)
+        if (public := privacy.without_path_keys(config)) != config:
+            write_json(copy, public)
+    elif copy.name == page.SOURCE_CARD:
+        named = front_matter(copy).get("base_model", [])
+        copy.write_bytes(privacy.without_paths(copy.read_bytes(), [named] if isinstance(named, str) else named))
 
 
 def files_to_copy(job: Job) -> dict[str, Path]:
@@ -45,7 +57,7 @@ def files_to_copy(job: Job) -> dict[str, Path]:
 
 def _config(job: Job) -> dict[str, Any]:
     """Edited as JSON. transformers 5 would rename keys such as rope_theta, which version 4 then silently misses."""
-    config, dtype = deepcopy(job.model.source.config), job.recipe.dtype
+    config, dtype = privacy.without_path_keys(job.model.source.config), job.recipe.dtype
     config.pop("transformers_weights", None)  # It names the source's file.
     for section in config_sections(config):
         for key in CONFIG_KEYS:

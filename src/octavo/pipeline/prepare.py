@@ -7,9 +7,8 @@ from pathlib import PurePath
 import torch
 
 from octavo.checkpoint import kinds
-from octavo.checkpoint.quant_config import is_quantized
 from octavo.checkpoint.side_checks import require_sound_files
-from octavo.checkpoint.source import Source, fetch, refuse_adapter, weights_note
+from octavo.checkpoint.source import Source, fetch, weights_note
 from octavo.checkpoint.store import Store
 from octavo.data import documents, drawings, sources, tokens
 from octavo.data.prompting import Prompter
@@ -43,7 +42,6 @@ Download = Callable[[Source], tuple[Source, Store]]
 
 
 def prepare(source: Source, recipe: Recipe, verify: bool, download: Download, device: torch.device) -> Job:
-    refuse_adapter(source, quantized=is_quantized(source))
     recipe, notes = gpu_target.choose(quantized_source.inherit(recipe, source), source)
     source_scheme, skipped = quantized_source.declared(source), list[Skipped]()
     if keeps_codes := quantized_source.keeps_codes(recipe, source_scheme):
@@ -143,7 +141,7 @@ def _open(source: Source, recipe: Recipe, download: Download, keeps_codes: bool)
     if sources.has_self(recipe):
         has_encoder = bool(source.config.get("is_encoder_decoder"))
         self_calibration.refuse(self_calibration.kind_obstacle(source, kind or "generator", has_encoder))
-    if source.revision:
+    if source.revision or source.parts:
         # A config that does not build or a damaged side file is refused before the weights are downloaded.
         if not architecture.why_unbuildable(source):
             architecture.build(source, kind or "generator")

@@ -2,16 +2,22 @@
 
 import os
 from collections import Counter
+from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from octavo import recipe_file
+from octavo.checkpoint import in_memory
 from octavo.checkpoint.fingerprint import fingerprint
-from octavo.checkpoint.source import locate
-from octavo.data import sources
+from octavo.checkpoint.source import Source
+from octavo.data import given_samples, sources
+from octavo.display import checkpoints
+from octavo.display.result import Result
 from octavo.distributed.launch import launched
 from octavo.distributed.rendezvous import join_world
 from octavo.distributed.world import World
@@ -45,7 +51,7 @@ from octavo.util.progress import Clock, log
 
 
 def quantize(
-    model: str | os.PathLike[str],
+    model: str | os.PathLike[str] | torch.nn.Module,
     out: str | os.PathLike[str],
     recipe: Recipe | str | os.PathLike[str] | None = None,
     *,
@@ -54,9 +60,15 @@ def quantize(
     dry_run: bool | None = None,
     device: str | torch.device | None = None,
     distributed: bool = False,
+    base: str | os.PathLike[str] | None = None,
+    tokenizer: Any = None,
+    calib: Iterable[Any] | None = None,
 ) -> dict[str, Any]:
-    """Quantize `model`, a folder or Hub id, into the folder `out`. Returns the contents of its `octavo.json`.
+    """Quantize `model` into the folder `out`. Returns the contents of its `octavo.json`.
 
+    `model` is a folder, a Hub id, or a transformers or PEFT model, which is left unchanged. An adapter is merged into
+    `base`, which its config names by default. `tokenizer`, an object, a folder or a Hub id, replaces the model's own.
+    `calib` is calibration data in memory: a list of strings, chats or records, or a `datasets.Dataset`.
     `recipe` is a `Recipe` or a recipe's file. The result is verified unless `verify` or that file says not to.
     With `dry_run`, nothing is written, and an estimate of the time, memory and disk is returned.
     `device` is auto (the default), cpu or cuda[:N]. With `distributed`, every rank that torchrun started must make this
@@ -73,28 +85,38 @@ def quantize(
         launch = launched() if distributed else None
         local_ranks = (launch.local_rank, launch.local_world_size) if launch else ()
         device = devices.choose(settings.get("device", "auto") if device is None else device, *local_ranks)
-        with torch.no_grad(), join_world(launch, device) as world, devices.using(device):
-            return _quantize(model, out, recipe, verify, overwrite, dry_run, device, world)
+        base = settings.get("base") if base is None else base
+        tokenizer = settings.get("tokenizer") if tokenizer is None else tokenizer
+        dispatch.cpu_kernel()  # A wrong OCTAVO_KERNEL is refused before any download.
+        with torch.no_grad(), join_world(launch, device) as world, devices.using(device), ExitStack() as stack:
+            if calib is not None:
+                file = stack.enter_context(given_samples.as_file(calib, recipe.seed))
+                recipe = recipe.model_copy(update={"calib": (*recipe.calib, file)})
+            clock = Clock(partial(devices.synchronize, device))
+            with clock("prepare"):
+                text_files = [path for text in sources.mix(recipe) for path in text.files] if recipe.calib else []
+                near = None if in_memory.is_name(model) else check_output(out, overwrite or dry_run, None, text_files)
+                near = near and next(folder for folder in near.parents if folder.exists())
+                source = stack.enter_context(in_memory.opened(model, base, tokenizer, near))
+                target = check_output(out, overwrite or dry_run, source, text_files)
+            record = _quantize(source, target, recipe, verify, overwrite, dry_run, device, world, clock)
+            return Result(record, checkpoints.print_estimate if dry_run else partial(checkpoints.print_quantized, out))
     except OSError as error:
         raise from_os_error(error) from None
 
 
 def _quantize(
-    model: str | os.PathLike[str],
-    out: str | os.PathLike[str],
+    source: Source,
+    target: Path,
     recipe: Recipe,
     verify: bool,
     overwrite: bool,
     dry_run: bool,
     device: torch.device,
     world: World,
+    clock: Clock,
 ) -> dict[str, Any]:
-    dispatch.cpu_kernel()  # A wrong OCTAVO_KERNEL is refused before any download.
-    clock = Clock(partial(devices.synchronize, device))
     with clock("prepare"):
-        text_files = [path for text in sources.mix(recipe) for path in text.files] if recipe.calib else []
-        source = locate(model)
-        target = check_output(out, overwrite or dry_run, source, text_files)
         job = prepare(source, recipe, verify, synthetic_weights if dry_run else download, device)
         if not dry_run:
             job = replace(job, fingerprint=fingerprint(job.original.source))

@@ -5,9 +5,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from octavo import manifest
+from octavo import manifest, privacy
 from octavo.card import page
-from octavo.checkpoint.folder import FORMAT_FILES
+from octavo.checkpoint.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, FORMAT_FILES
 from octavo.checkpoint.views import Transformed
 from octavo.errors import abbreviate
 from octavo.formats.format import loader_faults
@@ -45,6 +45,7 @@ def write_report(
         versions={name: version(name) for name in ("octavo", "torch", "transformers", "safetensors")},
         **fields,
     )
+    record = privacy.public_manifest(record)
     record.card = page.render(record, job.layout.usual_scheme, folder / page.SOURCE_CARD)
     (folder / page.CARD).write_text(record.card, encoding="utf-8")
     write_json(folder / MANIFEST, record.model_dump(mode="json"))
@@ -140,11 +141,14 @@ def _tensors(job: Job) -> Tensors:
 
 def _files_left_out(job: Job) -> list[str]:
     source = job.model.source
-    rewritten = {"config.json", source.weights, *FORMAT_FILES}
+    rewritten = {"config.json", *FORMAT_FILES}
+    used = {path.resolve() for path in (*weight_paths(job.model), *files_to_copy(job).values())}
+    if source.parts:
+        source, rewritten = source.parts.adapter or source.parts.weights, {*rewritten, ADAPTER_CONFIG, *ADAPTER_WEIGHTS}
     if MANIFEST in source.listed:
         rewritten |= {MANIFEST, page.CARD}
-    used = {*weight_paths(job.model), *files_to_copy(job).values()}
-    return [name for name in source.listed if name not in rewritten and source.folder / name not in used]
+    names = (name for name in source.listed if name not in rewritten and name != source.weights)
+    return [name for name in names if (source.folder / name).resolve() not in used]
 
 
 def _experts(reports: list[BlockReport]) -> Experts | None:

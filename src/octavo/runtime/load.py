@@ -3,7 +3,7 @@
 import os
 from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ from octavo.kernels import dispatch
 from octavo.models.materialize import embed, embed_in_float32, materialize
 from octavo.models.model import Model, Substitute, linear_shape
 from octavo.recipe import Kind
-from octavo.runtime import fast_generate
+from octavo.runtime import fast_generate, safeguards
 from octavo.runtime.float_tables import Head, TableOnDisk
 from octavo.runtime.fused.install import fuse
 from octavo.runtime.modules import (
@@ -142,7 +142,7 @@ def assemble(model: Model, tables_on_disk: bool = False) -> PreTrainedModel:
     settings = model.source.folder / "generation_config.json"
     if model.head and settings.is_file():
         loaded.generation_config = generation_config(settings)
-    loaded.save_pretrained = _refuse_to_save  # type: ignore[method-assign]
+    safeguards.install(loaded)
     fast_generate.install(model, loaded)
     pages.release_freed()
     return loaded
@@ -180,7 +180,3 @@ def _float_table(embedding: Any) -> Tensor:
     """A float copy, for code that reads such an embedding's weight. During a look-up, the parameter has its rows."""
     rows: Tensor = embedding._parameters["weight"]
     return rows if len(rows) else embedding.table.weight.to(rows.dtype)
-
-
-def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
-    raise OctavoError("A loaded model holds its weights in a form that nothing reads. Copy the checkpoint's folder.")

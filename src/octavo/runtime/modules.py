@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import wraps
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn.functional import pad
 
+from octavo.errors import OctavoError
 from octavo.kernels import dispatch
 from octavo.kernels.cpu import float_ops, matmul, packing
 from octavo.kernels.cuda import gpu_linear, gpu_matmul
@@ -27,6 +28,26 @@ def untraced(method: Callable[..., Any]) -> Callable[..., Any]:
         return (torch.compiler.disable(method) if is_compiling() else method)(*args, **kwargs)
 
     return call
+
+
+class _RefusedGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, output: Tensor, *inputs: Tensor | None) -> Tensor:
+        return output.clone()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> NoReturn:
+        raise OctavoError(
+            "No gradient passes through 8-bit layers, so a model from `octavo.load` cannot be trained. Train the "
+            "original or an adapter on it, and quantize the result."
+        )
+
+
+def refusing_gradient(output: Tensor, *inputs: Tensor | None) -> Tensor:
+    """The output, such that `backward` raises an error where it would otherwise skip these inputs in silence."""
+    if torch.is_grad_enabled() and any(value is not None and value.requires_grad for value in inputs):
+        return _RefusedGradient.apply(output, *inputs)
+    return output
 
 
 class _SchemeLinear(nn.Module):
@@ -54,7 +75,7 @@ class QuantizedLinear(_SchemeLinear):
 
     @untraced
     def forward(self, x: Tensor) -> Tensor:
-        return self.matmul(x)
+        return refusing_gradient(self.matmul(x), x, self.bias)
 
     @property
     def weight(self) -> Tensor:
@@ -86,9 +107,10 @@ class GpuLinear(_SchemeLinear):
 
     def forward(self, x: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.detach()
-        return gpu_linear.linear(
+        output = gpu_linear.linear(
             x.detach(), self.codes, self.scales, self.input_scale, self.code_sums, bias, self.scheme
         )
+        return refusing_gradient(output, x, self.bias)
 
     @property
     def weight(self) -> Tensor:
@@ -111,7 +133,7 @@ class DequantizedLinear(_SchemeLinear):
     def forward(self, x: Tensor) -> Tensor:
         inputs = x if self.scheme.weight_only else self._fake_quantize(x.float())
         bias = None if self.bias is None else self.bias.to(self.weight.dtype)
-        return nn.functional.linear(inputs.to(self.weight.dtype), self.weight, bias).to(x.dtype)
+        return refusing_gradient(nn.functional.linear(inputs.to(self.weight.dtype), self.weight, bias).to(x.dtype), x)
 
     def _fake_quantize(self, x: Tensor) -> Tensor:
         scheme, zero = self.scheme, x.new_zeros(1) if self.input_zero is None else self.input_zero.float()
@@ -169,7 +191,10 @@ class StoredLinear(nn.Linear):
         self.register_parameter("bias", bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        logits = self._native(x) if x.is_cpu else nn.functional.linear(x, self.weight.to(x.dtype))
+        needs_gradient = torch.is_grad_enabled() and (x.requires_grad or self.weight.requires_grad)
+        logits = (
+            self._native(x) if x.is_cpu and not needs_gradient else nn.functional.linear(x, self.weight.to(x.dtype))
+        )
         return logits if self.bias is None else logits + self.bias
 
     @untraced

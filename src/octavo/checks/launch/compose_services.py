@@ -6,10 +6,11 @@ from typing import Any
 
 import yaml
 
-from octavo.checks.launch import bounded_yaml, containers, redaction, shell_words
+from octavo.checks.launch import containers, redaction, shell_words
 from octavo.checks.launch.containers import Container
 from octavo.checks.launch.shell_words import Script, Word
 from octavo.errors import OctavoError
+from octavo.util import bounded_yaml
 
 MAX_SERVICES = 64
 MAX_ITEMS = 1000  # in one command

@@ -4,13 +4,14 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from octavo.checks.launch import bounded_yaml, redaction, vllm_arguments
+from octavo.checks.launch import redaction, vllm_arguments
 from octavo.checks.launch.draft import Draft, to_json
 from octavo.checks.launch.flag_table import Flag, Table
 from octavo.checks.launch.spelling_checks import SURE, label, nearest
 from octavo.checks.launch.vllm_arguments import Argument
 from octavo.deploy.findings import Level
 from octavo.errors import OctavoError, abbreviate
+from octavo.util import bounded_yaml
 
 _NUMBERS = {
     "int": "a whole number",

@@ -9,10 +9,11 @@ from typing import Any
 
 import yaml
 
-from octavo.checks.launch import bounded_yaml, flag_table, obsolete_flags, shell_words
+from octavo.checks.launch import flag_table, obsolete_flags, shell_words
 from octavo.checks.launch.flag_table import Flag, Release, Table
 from octavo.checks.launch.shell_words import UNKNOWN, Script, Word
 from octavo.errors import OctavoError
+from octavo.util import bounded_yaml
 from octavo.util.files import parse_json
 
 MAX_WORDS = 1000

@@ -1,7 +1,7 @@
 """What all fused forwards share: standing in for a module's method, and noticing when its children have changed."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import repeat
 from typing import Any
 
@@ -20,6 +20,7 @@ CACHE_ARGUMENTS = "cache", "past_key_values", "cache_params"
 # What a block may receive besides its input, and still run fused. Any other argument might change the result.
 KNOWN_ARGUMENTS = {"position_embeddings", "attention_mask", "position_ids", "use_cache", "return_dict"}
 KNOWN_ARGUMENTS |= {"output_attentions", "output_hidden_states", "output_router_logits", *CACHE_ARGUMENTS}
+_OWN_HOOKS: list[Callable[..., Any]] = []
 
 
 class Override:
@@ -66,12 +67,20 @@ class Fused(Override):
     @untraced
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module()
-        result = self.run_fused(module, *args, **kwargs) if self.is_intact() else None
+        can_fuse = self.is_intact() and not (
+            torch.is_grad_enabled() and _needs_gradient(module, *args, *kwargs.values())
+        )
+        result = self.run_fused(module, *args, **kwargs) if can_fuse else None
         return type(module).forward(module, *args, **kwargs) if result is None else result
 
     def run_fused(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Returns None to fall back to the module's own `forward`."""
         raise NotImplementedError
+
+
+def _needs_gradient(module: nn.Module, *arguments: Any) -> bool:
+    """A fused call records none. The children's own calls either record it, or refuse it with an error."""
+    return any(isinstance(value, Tensor) and value.requires_grad for value in (*arguments, *module.parameters()))
 
 
 class FusedNorm(Fused):
@@ -104,8 +113,16 @@ def in_float32(*tensors: Tensor) -> bool:
     return {tensor.dtype for tensor in tensors} <= {torch.float32}
 
 
+def own_hook(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """Marks a hook of Octavo's, which does not mind the faster paths."""
+    _OWN_HOOKS.append(hook)
+    return hook
+
+
 def has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+    return any(
+        hook not in _OWN_HOOKS for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    )
 
 
 def cache_of(arguments: dict[str, Any]) -> Any:
