@@ -31,7 +31,7 @@ _CHOSEN = {
     *("dampening_frac", "actorder", "smoothing_strength", "algorithm", "num_calibration_steps", "batch_size", "lr"),
     *("disable_opt_rtn", "transform_type", "transform_block_size", "randomize", "input_observer"),
 }
-_EMPTY = None, [], {}
+_EMPTY: tuple[object, ...] = None, [], {}
 _MANUAL = "The manual's page on coming from another tool lists the equivalents"
 
 

@@ -73,5 +73,7 @@ def without_paths(card: bytes, paths: list[str]) -> bytes:
     """A card that a trainer wrote names the base model by its path, in its metadata or in a link to the Hub."""
     paths = paths + re.findall(r"\(https://huggingface\.co/(/[^)\n]+)\)", card.decode(errors="replace"))
     for path in sorted((path for path in paths if PurePath(path).is_absolute()), key=len, reverse=True):
-        card = card.replace(*(text.encode(errors="replace") for text in (path, PurePath(path).name)))
+        # YAML may have broken a long path at a space.
+        words, name = path.encode(errors="replace").split(), PurePath(path).name.encode(errors="replace")
+        card = name.join(re.split(rb"\s+".join(map(re.escape, words)), card))
     return card

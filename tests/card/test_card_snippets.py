@@ -100,7 +100,8 @@ def test_every_snippet_runs(cli, original, tmp_path, monkeypatch, kind, choices)
     # Timing is the slowest command, so it is run for one card.
     for command in (one for one in commands if one[0] != "bench" or (kind, choices) == ("embedder", {})):
         words = ["L4" if word == "NAME" else word for word in command]
-        assert cli(*words, *brief.get(words[0], "").split()).exit_code == 0, command
+        fails_there = words[0] == "plan" and choices.get("format") == "torchao"  # Its W8A8 does not start on a GPU.
+        assert cli(*words, *brief.get(words[0], "").split()).exit_code == fails_there, command
     assert "octavo bench" not in (tmp_path / "DIR/README.md").read_text() or choices.get("format") != "mobilint"
 
 

@@ -106,6 +106,15 @@ def test_added_tokens(tmp_path, out, tying, how):
     assert len(transformers.AutoTokenizer.from_pretrained(out).encode("<tool>")) == 1
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_added_tokens_whose_rows_peft_did_not_save(tmp_path, out):
+    model = tiny.pretrained(tiny.save(tmp_path / "base", **UNTIED))
+    model.resize_token_embeddings(model.config.vocab_size + 2)
+    adapter, _ = adapters.save(tmp_path / "base", tmp_path, model, target_modules=["embed_tokens"])
+    with pytest.raises(OctavoError, match="does not hold their rows of lm_head"):
+        octavo.quantize(adapter, out)
+
+
 @pytest.mark.parametrize("model_type", ["llama", "bert"])
 def test_a_classification_head_on_a_model_that_had_none(original, tmp_path, out, model_type):
     auto = transformers.AutoModelForSequenceClassification

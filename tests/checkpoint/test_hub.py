@@ -210,7 +210,7 @@ def test_of_several_gguf_files_only_one_is_downloaded(hub, source, tmp_path, out
         octavo.load("a/b")
     assert octavo.quantize("a/b:b-q8_0", out, FP8, verify=False)["source"]["revision"] == COMMIT
     assert set(hub.downloaded) == {"Q8_0/b-Q8_0.gguf", "README.md", *beside}
-    assert "license: mit\nbase_model: a/b\n" in (out / "README.md").read_text()
+    assert "license: mit\nlibrary_name: transformers\nbase_model: a/b\n" in (out / "README.md").read_text()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert octavo.evaluate(out, samples=1)["ok"] and octavo.check("a/b:Q8_0")["ok"]
 

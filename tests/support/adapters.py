@@ -1,6 +1,7 @@
 """Adapters as PEFT saves them, and PEFT's own merge, which is the judge."""
 
 import shutil
+from copy import deepcopy
 
 import peft
 import tiny
@@ -10,7 +11,7 @@ import torch
 def attach(model, **settings):
     """Every trainable value is moved, as training would."""
     torch.manual_seed(1)
-    tuned = peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "lora_alpha": 12, **settings}))
+    tuned = peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "lora_alpha": 12, **deepcopy(settings)}))
     for parameter in tuned.parameters():
         if parameter.requires_grad:
             parameter.data += 0.03 * torch.randn_like(parameter)

@@ -18,6 +18,8 @@ def merge(base: str, edited: str, updated: str) -> str:
 
 def _merge_keys(base: str, edited: str, updated: str) -> str:
     """A key that the user changed stays as they wrote it."""
+    if edited == base:
+        return updated
     old, theirs, new = map(_by_key, (base, edited, updated))
     ours = {key: new.get(key, "") for key in old | new if theirs.get(key) == old.get(key)}
     return "".join((theirs | ours).values())

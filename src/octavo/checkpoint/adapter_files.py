@@ -128,7 +128,7 @@ def read_settings(source: Source) -> Settings:
         for pattern in settings.alpha_pattern or ():
             re.compile(pattern)
     except (ValidationError, re.error) as error:
-        key = error.errors()[0]["loc"][0] if isinstance(error, ValidationError) else "alpha_pattern"
+        key = str(error.errors()[0]["loc"][0]) if isinstance(error, ValidationError) else "alpha_pattern"
         raise OctavoError(f"{key} in {path} is not valid. Repair it, or save the adapter again.") from None
     return settings
 

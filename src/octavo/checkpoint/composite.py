@@ -51,8 +51,8 @@ def locate_original(model: PathLike, base: PathLike | None = None, tokenizer: Pa
 
 def locate_parts(model: PathLike, base: PathLike | None) -> Parts:
     source = locate(model, needs_config=False)
-    has_weights = bool(source.weights or source.gguf_files)
-    if ADAPTER_CONFIG in source.listed and (source.has_adapter or not has_weights):
+    is_model = bool(source.config and source.weights)
+    if ADAPTER_CONFIG in source.listed and (source.has_adapter or not is_model):
         return Parts(_locate_base(source, base), source)
     if base is not None:
         raise OctavoError(f"--base names the base model of an adapter, and {source.name} is no adapter. Drop it.")

@@ -19,7 +19,7 @@ from octavo.checkpoint.composite import compose, locate_parts, locate_tokenizer
 from octavo.checkpoint.folder import ADAPTER_WEIGHTS
 from octavo.checkpoint.source import Parts, Source, locate
 from octavo.errors import OctavoError, summary
-from octavo.util.files import PathLike, public_name
+from octavo.util.files import PathLike
 from octavo.util.progress import log
 
 # Saving holds one shard in the host's memory, even if the model is on a GPU.
@@ -66,7 +66,7 @@ def _save_model(given: Any, scratch: Path) -> Parts:
         )
     if any(parameter.is_meta for parameter in model.parameters()) and not hasattr(model, "hf_device_map"):
         raise OctavoError("This model's weights are on the meta device. Give the folder that holds them.")
-    name = public_name(model.name_or_path).rpartition("/")[2] or model.config.model_type
+    name = Path(model.name_or_path or "").name or model.config.model_type
     adapter = _save_adapter(given, scratch / "adapter", name) if getattr(given, "peft_config", None) else None
     log.info("Saving a temporary copy of the model in %s.", scratch)
     # `save_pretrained` changes the configs, and saves only the adapter of a model that has one.
@@ -114,7 +114,7 @@ def _save_adapter(model: Any, folder: Path, name: str) -> Source:
 
 def _loaded_from(model: PreTrainedModel) -> Source | None:
     """It has the licence, the tokenizer and the other side files, which a model in memory does not hold."""
-    name, commit = model.name_or_path, getattr(model.config, "_commit_hash", None)
+    name, commit = model.name_or_path or "", getattr(model.config, "_commit_hash", None)
     with suppress(OctavoError):
         return locate(f"{name}@{commit}" if commit and not os.path.lexists(name) else name)
     return None

@@ -99,7 +99,7 @@ def examine(
 def _fingerprint(model: str, base: Origin | None) -> str | None:
     """None unless the model is a folder here that can be read."""
     try:
-        return fingerprint(locate_original(local_path(model), base and reference(base)))
+        return fingerprint(locate_original(local_path(model), reference(base) if base else None))
     except OctavoError:
         return None
 

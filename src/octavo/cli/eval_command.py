@@ -1,6 +1,6 @@
 """`octavo eval`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -51,7 +51,7 @@ def evaluate(
 ) -> None:
     """Compare the quality of checkpoints with their original, and add the results to their model cards."""
     with printing.reporting(as_json):
-        default_plot = {"plot": COMPARISON_PLOT} if len(checkpoints) > 1 and report is None else {}
+        default_plot: dict[str, Any] = {"plot": COMPARISON_PLOT} if len(checkpoints) > 1 and report is None else {}
         result = octavo.evaluate(**default_plot | arguments(context))
         (printing.print_json if as_json else measurements.print_quality)(result)
     raise typer.Exit(not result["ok"])

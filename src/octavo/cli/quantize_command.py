@@ -166,7 +166,10 @@ def _report(settings: dict[str, Any], manifest: dict[str, Any], as_json: bool) -
     # The original is named again, because this machine may have no cache in which to remember its path.
     base = None if manifest["source"]["revision"] else settings["model"]
     evaluate = partial(octavo.evaluate, tasks=settings.get("tasks"), limit=settings.get("limit"))
-    steps = {"eval": (evaluate, measurements.print_quality), "bench": (octavo.bench, measurements.print_speed)}
+    steps: dict[str, Any] = {
+        "eval": (evaluate, measurements.print_quality),
+        "bench": (octavo.bench, measurements.print_speed),
+    }
     report: dict[str, Any] = {"ok": True}
     for name, (measure, show) in steps.items():
         try:

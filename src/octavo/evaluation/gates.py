@@ -81,7 +81,7 @@ def judge(asked: Limits, result: dict[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
-def _recoveries(result: dict[str, Any]) -> Iterator[tuple[str, float]]:
+def _recoveries(result: dict[str, Any]) -> Iterator[tuple[str, float | None]]:
     """Those of every score. Perplexity counts as the score if there is no other."""
     scores = [score for stage in ("tasks", "retrieval") if result[stage] for score in result[stage]["scores"]]
     scores += [result["accuracy"]] if result["accuracy"] else []

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from octavo.checkpoint.adapter_files import MERGE_REMEDY, Adapter, Lora
+from octavo.checkpoint.folder import EMBEDDINGS
 from octavo.checkpoint.store import Store, Stored
 from octavo.checkpoint.views import Rows, computed_view, read_rows
 from octavo.errors import OctavoError
@@ -59,10 +60,20 @@ def with_saved_tensors(store: Store, adapter: Adapter, skeleton: Skeleton, has_n
             raise adapter.mismatch(f"it has no place for the trained tokens of {module[:200]}")
         count = max(table.shape[0], max(ids, default=0) + 1)
         if not {*range(table.shape[0], count)} <= {*ids}:
-            raise OctavoError(f"{adapter.name} has added tokens whose embeddings it does not hold. {MERGE_REMEDY}")
+            raise _missing_rows(adapter, name)
         grown = replace(table, shape=(count, *table.shape[1:]))
         put(name, computed_view(grown, partial(_with_tokens, table, values, ids)), stays_tied=True)
+    for name, expected in skeleton.named_parameters() if skeleton and (adapter.saved or adapter.tokens) else ():
+        if EMBEDDINGS.search(name) and keys.get(name) in store and store[keys[name]].shape[0] < len(expected):
+            raise _missing_rows(adapter, name)
     return store
+
+
+def _missing_rows(adapter: Adapter, table: str) -> OctavoError:
+    return OctavoError(
+        f"The adapter {adapter.name} has added tokens, but does not hold their rows of {table}. Put that layer in "
+        "modules_to_save, or give --base a model that was saved with those tokens."
+    )
 
 
 def _parameter_names(skeleton: Skeleton, names: list[str]) -> dict[str, str]:
@@ -88,7 +99,8 @@ def with_updates(model: Model, adapter: Adapter, skeleton: Skeleton) -> Model:
     modules = dict(skeleton.named_modules()) if skeleton else {}
     parameters = _parameter_names(skeleton, [f"{lora.module}.weight" for lora in adapter.loras])
 
-    for lora in adapter.loras:
+    # Each update of a tied weight is rounded, so they are added in PEFT's order, which has the embedding first.
+    for lora in sorted(adapter.loras, key=lambda lora: not lora.is_embedding):
         weight = f"{lora.module}.weight"
         parameter = parameters.get(weight, weight)
         if key := model.stored_as.get(parameter, weight if weight in store else None):
@@ -137,7 +149,7 @@ def _merged_matrix(stored: Stored, adapter: Adapter, lora: Lora, module: nn.Modu
     @cache
     def factors(magnitude: Stored) -> Tensor:
         """DoRA gives each output channel a trained norm."""
-        values = updated(range(stored.shape[0]))
+        values = updated(range(stored.shape[0])).contiguous()
         return magnitude.read().float() / torch.linalg.norm(values.T if transposed else values, dim=1)
 
     def merged(rows: Rows) -> Tensor:

@@ -315,13 +315,11 @@ def source_record(model: Model, fingerprint: str | None = None) -> manifest.Sour
     base = made_of.loaded_from if made_of.in_memory else made_of.weights if made_of.adapter else None
     # An adapter's files may hold a second embedding, so the merged tensors are counted instead of the files.
     merged_bytes = sum(stored.nbytes for key, stored in model.store.items() if key not in model.duplicates)
-    tokenizer = made_of.tokenizer and (
-        made_of.tokenizer.name if made_of.tokenizer.revision else made_of.tokenizer.folder.name
-    )
+    other = made_of.tokenizer
     return manifest.Source(
         base=manifest.Origin(name=base.name, revision=base.revision) if base else None,
         adapter=bool(made_of.adapter),
-        tokenizer=tokenizer,
+        tokenizer=(other.name if other.revision else other.folder.name) if other else None,
         in_memory=made_of.in_memory,
         name=model.source.name,
         revision=model.source.revision,

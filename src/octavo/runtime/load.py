@@ -142,7 +142,7 @@ def assemble(model: Model, tables_on_disk: bool = False) -> PreTrainedModel:
     settings = model.source.folder / "generation_config.json"
     if model.head and settings.is_file():
         loaded.generation_config = generation_config(settings)
-    safeguards.install(loaded)
+    safeguards.install(loaded, list(map(loaded.get_submodule, model.embeddings)), dtype)
     fast_generate.install(model, loaded)
     pages.release_freed()
     return loaded

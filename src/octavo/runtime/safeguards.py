@@ -12,7 +12,12 @@ from octavo.runtime.fused.overrides import Override, own_hook
 from octavo.runtime.modules import GpuLinear, QuantizedLinear, refusing_gradient
 
 
-def install(loaded: Any) -> None:
+def install(loaded: Any, embeddings: list[nn.Module], dtype: torch.dtype) -> None:
+    """`dtype` is that of the activations."""
+    for embedding in embeddings:
+        # A cast of the model changes this buffer's dtype too, which the embedding's output then follows.
+        embedding.register_buffer("activations", torch.empty(0, dtype=dtype, device=loaded.device), persistent=False)
+        embedding.register_forward_hook(_follow_casts)
     loaded.save_pretrained = loaded.push_to_hub = _refuse_to_save
     loaded.num_parameters, loaded.resize_token_embeddings = _CountParameters(loaded), _Resize(loaded)
     loaded.register_forward_hook(_explain_loss)
@@ -35,10 +40,14 @@ def _explain_loss(model: nn.Module, args: Any, output: Any) -> None:
 def _cast_embeddings(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """`model.dtype` is that of the embedding table, which on the CPU may be narrower than the activations."""
     names = [name for name in ("inputs_embeds", "decoder_inputs_embeds") if isinstance(kwargs.get(name), Tensor)]
-    if not names or not isinstance(embedding := model.get_input_embeddings(), nn.Embedding):
+    if not names or not hasattr(embedding := model.get_input_embeddings(), "activations"):
         return None
-    dtype = embedding(kwargs[names[0]].new_zeros(1, 1, dtype=torch.long)).dtype
-    return args, kwargs | {name: kwargs[name].to(dtype) for name in names}
+    return args, kwargs | {name: kwargs[name].to(embedding.activations.dtype) for name in names}
+
+
+@own_hook
+def _follow_casts(embedding: Any, args: Any, output: Any) -> Any:
+    return output.to(embedding.activations.dtype) if isinstance(output, Tensor) else None
 
 
 class _CountParameters(Override):
