@@ -49,7 +49,7 @@ def commands(page):
 def test_every_flag_exists(page):
     known = surface.describe()
     for command in commands(page):
-        own = command.partition(" -- ")[0].partition(" #")[0]
+        own = re.sub(r'"[^"]*"', "", command).partition(" -- ")[0].partition(" #")[0]
         assert set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", own)) <= known[" ".join(own.split()[:2])].keys(), command
 
 

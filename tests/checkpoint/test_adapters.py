@@ -126,6 +126,24 @@ def test_a_classification_head_on_a_model_that_had_none(original, tmp_path, out,
     assert tiny.pretrained(out).config.id2label == dict(enumerate("abc"))
 
 
+def test_a_classifier_takes_neither_its_bases_pooling_nor_its_task(original, tmp_path, out):
+    base = shutil.copytree(original("bert"), tmp_path / "base")
+    tiny.add_pooling(base, word_embedding_dimension=64, pooling_mode_mean_tokens=True)
+    tiny.write(base, {"README.md": "---\nlicense: mit\npipeline_tag: sentence-similarity\n---\n", "LICENSE": "Base's"})
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(base)
+    adapter = tiny.write(adapters.save(base, tmp_path, model, task_type="SEQ_CLS")[0], {"LICENSE": "Adapter's"})
+    record = octavo.quantize(adapter, out, PLAIN, verify=False)
+    assert record["kind"] == "classifier" and "modules.json" not in record["files"]
+    assert "license: mit\npipeline_tag: text-classification\n" in record["card"]
+    assert [(out / name).read_text() for name in ("LICENSE", "BASE-LICENSE")] == ["Adapter's", "Base's"]
+
+
+def test_a_quantized_source_takes_another_tokenizer(original, quantized, tmp_path, out):
+    source = shutil.copytree(quantized(scheme="fp8"), tmp_path / "fp8", ignore=shutil.ignore_patterns("tok*"))
+    octavo.quantize(source, out, PLAIN, tokenizer=original())
+    assert octavo.evaluate(out, samples=1)["ok"] and octavo.check(out)["ok"]
+
+
 @pytest.mark.parametrize(
     "recipe", [Recipe(samples=4), Recipe(samples=4, method="gptq", rotate="r1r2", dtype="float16")]
 )

@@ -156,7 +156,7 @@ def test_quantize_chooses_for_the_hardware(original, out, choices, expected):
 @pytest.mark.parametrize(
     ("flags", "saying"),
     [
-        ("--gpu 5090 --scheme w8a8", "Blackwell"),
+        ("--gpu 5090 --scheme w8a8 --vllm 0.12.0", "Blackwell"),
         ("--gpu 310P3 --scheme w8a16", "patched"),
         ("--gpu A100 --format torchao", "16 rows"),
         ("--gpu A100 --tp 3", "--tp 1 or 2 or 4"),

@@ -78,7 +78,7 @@ def test_modelopts_int8_has_a_way_into_vllm(original, out, follow):
 
 def test_modelopt_may_declare_a_cache_without_scales(original, out):
     checkpoint, _ = foreign.modelopt(original(), out, cache="FP8")
-    assert not octavo.check(checkpoint, gpu="H100")["findings"]
+    assert not octavo.check(checkpoint, gpu="H100", driver=580)["findings"]
     tiny.edit_tensors(out, lambda tensors: [tensors.pop(key) for key in list(tensors) if re.search("[kv]_scale", key)])
     result = octavo.check(checkpoint, gpu="H100")
     assert result["ok"] and ids(result, "warning") == ["kv-scales-missing"]

@@ -79,7 +79,7 @@ def test_routed_experts_stay_symmetric(quantized):
     assert any("experts stay symmetric" in note for note in record_of(checkpoint)["notes"])
     groups = tiny.config(checkpoint)["quantization_config"]["config_groups"].values()
     assert [group["input_activations"]["symmetric"] for group in groups if "Linear" in group["targets"]] == [False]
-    assert levels(checkpoint, gpu="A100") == {"sglang-asymmetric": "note"}
+    assert levels(checkpoint, gpu="A100", driver=580) == {"sglang-asymmetric": "note"}
 
 
 def test_check_warns_that_vllm_ignores_the_experts_zero_point(quantized, out):
@@ -106,7 +106,7 @@ def test_an_error_budget_mixes_it_with_w8a16(original, quantized, out):
         *((["--format", name], "Use --format compressed-tensors") for name in ("torchao", "ascend", "onnx")),
         (["--format", "mobilint"], "--format compressed-tensors"),
         (["--gpu", "910B"], "Use --no-asymmetric"),
-        (["--gpu", "B200"], "Use FP8"),
+        (["--gpu", "B200", "--vllm", "0.12.0"], "Use FP8"),
     ],
     ids=str,
 )

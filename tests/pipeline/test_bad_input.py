@@ -123,7 +123,7 @@ def test_non_finite_weights(refused, source, scheme, name, value):
 def test_no_tokenizer(refused, source):
     for path in source.glob("tokenizer*"):
         path.unlink()
-    refused(source, saying=["tokenizer.json"])
+    refused(source, saying=["has no tokenizer", "--tokenizer"])
     refused(source, "--no-smooth", "--no-verify", saying=["has no tokenizer"])
 
 

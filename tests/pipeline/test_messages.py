@@ -102,7 +102,7 @@ def test_a_refusal_blames_no_flag_that_was_not_given(tmp_path, out, model_type, 
 
 def test_a_verdict_does_not_depend_on_the_words_of_a_message(quantized, tmp_path):
     folder = damage.damaged(quantized(), tmp_path / "it has the shape of a model", "no-norm")
-    assert damage.finding(octavo.check(folder), "config-against-tensors")["stops"] is None
+    assert damage.finding(octavo.check(folder), "config-against-tensors")["stops"] is False
 
 
 def test_settings_that_transformers_refuses_are_bad_input(quantized, out):

@@ -30,6 +30,8 @@ def build(manifest: Manifest, name: str, scheme: str, original: Mapping[str, Any
     metadata = {key: value for key, value in original.items() if key in _INHERITED}
     if library := _library(manifest, original.get("library_name")):
         metadata["library_name"] = library
+    if source.base and source.model_class.endswith("Classification") and source.base.name != source.name:
+        metadata["pipeline_tag"] = task(manifest)  # The card may be that of a base model with another head.
     if manifest.kind == "classifier":
         metadata.setdefault("pipeline_tag", task(manifest))
     # The Hub refuses a base model that is not on the Hub.

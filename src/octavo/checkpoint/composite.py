@@ -39,6 +39,8 @@ _HEAD_CLASSES = {
 _LABEL_WEIGHTS = re.compile(r"(score|classifier(\.out_proj)?|classification_head\.out_proj)\.weight")
 # What a training script sets for a classifier. An adapter has these only if a config.json was saved beside it.
 _LABEL_KEYS = "id2label", "label2id", "problem_type", "pad_token_id"
+_LICENCES = re.compile(r"(LICEN[CS]E|NOTICE)(\.\w+)?")
+_TOKENIZER_COMPANIONS = "processor_config.json", ".py"
 
 
 def locate_original(model: PathLike, base: PathLike | None = None, tokenizer: PathLike | None = None) -> Source:
@@ -114,8 +116,7 @@ def compose(parts: Parts) -> Source:
     config = deepcopy(parts.weights.config)
     if parts.adapter:
         _adapt_config(config, adapter_files.read(parts.adapter), parts.adapter.config)
-    files = _side_files(parts)
-    return _linked(main, config, files, parts)
+    return _linked(main, config, _side_files(parts, _classifies(config)), parts)
 
 
 def for_timing(source: Source) -> Source:
@@ -138,32 +139,39 @@ def _linked(main: Source, config: dict[str, Any], files: dict[str, Path], parts:
     return replace(main, folder=folder, config=config, listed=tuple(sorted(["config.json", *files])), parts=parts)
 
 
-def _side_files(parts: Parts) -> dict[str, Path]:
+def _classifies(config: dict[str, Any]) -> bool:
+    return "Classification" in str(config.get("architectures"))
+
+
+def _side_files(parts: Parts, classifies: bool) -> dict[str, Path]:
     """A later part's files replace an earlier one's. A tokenizer is replaced as a whole."""
     files: dict[str, Path] = {}
     for source in filter(None, (parts.loaded_from, parts.weights, parts.adapter, parts.tokenizer)):
         source = fetch(source, weights=False)
-        names = [name for name in side_files(source.folder, source.listed) if name != "config.json"]
-        if source.folder == parts.weights.folder:
-            names += [name for name in source.listed if name in (MANIFEST, *FORMAT_FILES)]
-        elif parts.tokenizer and source.folder == parts.tokenizer.folder:
-            is_wanted = (
-                TOKENIZER_FILES.fullmatch(name) or name.endswith(("processor_config.json", ".py")) for name in names
-            )
-            names = [name for name, wanted in zip(names, is_wanted, strict=True) if wanted]
         if has_tokenizer(source):
             files = {name: path for name, path in files.items() if not TOKENIZER_FILES.fullmatch(name)}
-        # PEFT writes a card of placeholders beside every adapter. Only one that states a licence replaces the base's.
-        if "README.md" in files and "license" not in front_matter(source.folder / "README.md"):
-            names = [name for name in names if name != "README.md"]
-        for name in names:
-            if (
-                re.fullmatch(r"LICEN[CS]E|NOTICE", Path(name).stem)
-                and files.get(name, source.folder / name) != source.folder / name
-            ):
+        for name in _names_to_take(source, parts, classifies):
+            path = source.folder / name
+            # PEFT writes a card of placeholders beside every adapter, so only one with a licence replaces the base's.
+            if name == "README.md" and name in files and "license" not in front_matter(path):
+                continue
+            if _LICENCES.fullmatch(name) and files.get(name, path) != path:
                 files[f"BASE-{name}"] = files[name]
-            files[name] = source.folder / name
+            files[name] = path
     return files
+
+
+def _names_to_take(source: Source, parts: Parts, classifies: bool) -> list[str]:
+    listed = list(source.listed)
+    # An embedder's pooling does not apply to a classifier that was built on it.
+    if classifies and source.config and not _classifies(source.config):
+        listed = [name for name in listed if name != "modules.json" and "sentence_" not in name]
+    names = [name for name in side_files(source.folder, listed) if name != "config.json"]
+    if source.folder == parts.weights.folder:
+        return names + [name for name in listed if name in (MANIFEST, *FORMAT_FILES)]
+    if parts.tokenizer and source.folder == parts.tokenizer.folder:
+        return [name for name in names if TOKENIZER_FILES.fullmatch(name) or name.endswith(_TOKENIZER_COMPANIONS)]
+    return names
 
 
 def _adapt_config(config: dict[str, Any], adapter: Adapter, saved_config: dict[str, Any]) -> None:

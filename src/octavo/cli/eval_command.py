@@ -16,7 +16,7 @@ EXAMPLES = examples(
     ("Choose among several.", "octavo eval smollm smollm-fp8 smollm-w8a16"),
     ("Fail a build if the error is too high.", "octavo eval smollm --text held-out.jsonl --max-kl 0.02 --no-card"),
 )
-DATA, GATES = "What to measure on", "Limits (missing one exits with status 1)"
+DATA, GATES = "What to measure on", "Limits (exit status 1 if one is missed)"
 TEXT_HELP = "A file, a folder or a Hub dataset to measure on. Repeatable. Default: the built-in text."
 SAMPLES_HELP = "Use at most N samples of the text. Default: 32; classifiers, 512."
 TASKS_HELP = "A file of questions, names of lm-eval's tasks, or YAML files or folders of them."

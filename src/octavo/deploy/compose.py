@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from octavo.deploy.findings import Finding
-from octavo.deploy.sglang import launch
+from octavo.deploy.sglang import server_command
 from octavo.deploy.target import Target
 from octavo.deploy.vllm.command import Flags, arguments
 from octavo.errors import OctavoError
@@ -66,8 +66,8 @@ def render(model: list[str], local: bool, flags: Flags, target: Target, findings
 def _process(model: list[str], flags: Flags, target: Target) -> dict[str, list[str]]:
     if target.engine == "sglang":
         # It would listen only on the container's own loopback, which the published port does not reach.
-        words = launch.arguments(model, flags | {"--host": "0.0.0.0"})[len(launch.PROGRAM) :]
-        program, port = ["python3", *launch.PROGRAM[1:]], 30000
+        words = server_command.arguments(model, flags | {"--host": "0.0.0.0"})[len(server_command.PROGRAM) :]
+        program, port = ["python3", *server_command.PROGRAM[1:]], 30000
     else:
         program, words, port = ["vllm", "serve"], arguments(model, flags)[2:], 8000
     words, ports = list(map(_literal, words)), [f"127.0.0.1:{port}:{port}"]

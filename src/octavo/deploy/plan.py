@@ -29,7 +29,7 @@ from octavo.deploy.findings import Finding
 from octavo.deploy.fit import Fit
 from octavo.deploy.model_info import ModelInfo
 from octavo.deploy.read_shape import SENTENCE_CONFIG
-from octavo.deploy.sglang import launch
+from octavo.deploy.sglang import server_command
 from octavo.deploy.target import Target, resolve
 from octavo.deploy.vllm import command
 from octavo.deploy.vllm.capacity import SHARED_FRACTION, Options
@@ -133,7 +133,7 @@ def plan(
         "suggested_scheme": None if _is_too_old(target) else variants.suggestion(current, target),
         "findings": findings.as_json(notes),
         "quantize_command": quantize,
-        "command": shlex.join((launch if target.engine == "sglang" else command).arguments(name, flags)),
+        "command": shlex.join((server_command if target.engine == "sglang" else command).arguments(name, flags)),
     }
     return Result(fields, plans.print_plan)
 
@@ -151,7 +151,7 @@ def outcome(source: Source, chosen: ModelInfo, request: Request) -> tuple[Fit, l
         return (
             fitted,
             notes + launch.findings(source, chosen),
-            launch.flags(source, chosen, target, options, request.length),
+            server_command.flags(source, chosen, target, options, request.length),
         )
     return fitted, notes, command.flags(source, chosen, target, options, fit.limits(fitted, target))
 

@@ -97,7 +97,9 @@ def located(checkpoints: list[PathLike], base: object) -> Iterator[tuple[Source,
     made_from = [source.manifest.source for source in sources if source.manifest and source.manifest.recipe]
     # An adapter may have been merged into another base model than the one that it names.
     model = _recorded_original(sources) if base is None else base
-    is_recorded_adapter = made_from and made_from[0].adapter and _is_recorded(model, made_from[0])
+    is_recorded_adapter = (
+        made_from and made_from[0].adapter and not made_from[0].in_memory and _is_recorded(model, made_from[0])
+    )
     adapter_base = reference(made_from[0].base) if is_recorded_adapter and made_from[0].base else None
     if isinstance(adapter_base, Path) and not adapter_base.exists():
         adapter_base = None
