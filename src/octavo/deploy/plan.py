@@ -150,7 +150,7 @@ def outcome(source: Source, chosen: ModelInfo, request: Request) -> tuple[Fit, l
     if target.engine == "sglang":
         return (
             fitted,
-            notes + launch.findings(source, chosen),
+            notes + server_command.findings(source, chosen),
             server_command.flags(source, chosen, target, options, request.length),
         )
     return fitted, notes, command.flags(source, chosen, target, options, fit.limits(fitted, target))
@@ -217,7 +217,7 @@ def _validate(current: ModelInfo, request: Request) -> None:
         raise OctavoError(f"--max-num-seqs is {requests!r}. Give a number of requests, from 1 to {MAX_REQUESTS:,}.")
     if fraction is not None and not (type(fraction) in (int, float) and 0 < fraction <= 1):
         raise OctavoError(f"--gpu-memory-utilization is {fraction!r}. Give a share above 0 and up to 1, such as 0.9.")
-    keeps_tower = request.target.engine == "sglang" and shape.model_type not in launch.WITHOUT_TOWER
+    keeps_tower = request.target.engine == "sglang" and shape.model_type not in server_command.WITHOUT_TOWER
     if shape.vision and not options.vision and keeps_tower:
         raise OctavoError(f"SGLang cannot leave out the tower of {shape.model_type}. Drop --language-model-only.")
 
