@@ -80,7 +80,7 @@ def test_limits_for_embedders_and_classifiers(quantized, tmp_path, out):
         ("a.jsonl", json.dumps({"Question": "Q", "options": CHOICES, "answer": "blue"})),
         ("a.json", json.dumps([{"question": "Q", "options": dict(zip("ABC", CHOICES, strict=True)), "answer": "c"}])),
         ("a.jsonl", json.dumps({"question": "Q", "choices": {"text": CHOICES, "label": [*"123"]}, "answerKey": "3"})),
-        ("a.csv", f"question,A,B,C,D,answer\r\nQ,{','.join(CHOICES)},,C\r\n"),
+        ("a.csv", f"question,A,B,C,D,answer\r\nQ,{','.join(CHOICES)},,C\r\n,,,,,\r\n\r\n"),
     ],
 )
 def test_the_usual_forms_of_a_question(tmp_path, name, content):

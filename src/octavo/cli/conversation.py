@@ -120,7 +120,7 @@ def _take_turn(chats: list[Chat], prompt: str, as_json: bool) -> dict[str, Any]:
 def _side_by_side(chats: list[Chat], prompt: str) -> list[dict[str, Any]]:
     answers = [Text() for _ in chats]
     columns = (Column(Text(_name(chat)), ratio=1, overflow="fold") for chat in chats)
-    table = Table(*columns, box=None, expand=True, padding=(0, 2, 1, 0))
+    table = Table(*columns, box=None, expand=True, padding=(0, 2, 0, 0))
     table.add_row(*answers)
     with Live(table, console=Console(), auto_refresh=False) as live:
 
@@ -128,7 +128,9 @@ def _side_by_side(chats: list[Chat], prompt: str) -> list[dict[str, Any]]:
             answer.append(piece)
             live.refresh()
 
-        return [chat.answer(prompt, partial(emit, answer)) for chat, answer in zip(chats, answers, strict=True)]
+        results = [chat.answer(prompt, partial(emit, answer)) for chat, answer in zip(chats, answers, strict=True)]
+    print(flush=True)
+    return results
 
 
 def _name(chat: Chat) -> str:

@@ -24,6 +24,8 @@ def read(path: Path) -> list[dict[str, Any]]:
     """Each has `question`, and either `choices` with the number `gold` of the right one, or a list of `answers`."""
     questions: list[dict[str, Any]] = []
     for record, location in documents.file_records(path, ReadContext((*_QUESTIONS, *_ANSWERS))):
+        if isinstance(record, dict) and not any(str(value or "").strip() for value in record.values()):
+            continue  # A spreadsheet saves its empty rows too.
         if len(questions) == MAX_QUESTIONS:
             raise OctavoError(f"{path} has more than {MAX_QUESTIONS:,} questions. Split it up.")
         questions.append(_question(record, location))

@@ -49,8 +49,14 @@ def runs_well(target: Target, model: ModelInfo, stored: Scheme, format: str) -> 
     variant = planned(model, model.name, stored, format, dtype(target.hardware, model.shape))
     if format == model.format:
         variant = replace(model, dtype=variant.dtype, cache_scales=False)
-    verdict = compatibility.judge(variant, compatibility.nearest_known(target), fp8_cache=False)
-    return findings.passed(verdict.findings) and verdict.speed != "smaller"
+    known = compatibility.nearest_known(target)
+    verdict = compatibility.judge(variant, known, fp8_cache=False)
+    return findings.passed(verdict.findings) and verdict.speed != "smaller" and not _needs_fallback(variant, known)
+
+
+def _needs_fallback(model: ModelInfo, target: Target) -> bool:
+    """Whether it starts only once a flag has turned the card's own kernels off, as int8 does on Blackwell."""
+    return "--linear-backend" in compatibility.required_flags(model, target)
 
 
 def runs_at_full_speed(target: Target, model: ModelInfo) -> bool:
@@ -59,7 +65,7 @@ def runs_at_full_speed(target: Target, model: ModelInfo) -> bool:
     ignores_a_part = any(finding.id == "zero-points-ignored" for finding in verdict.findings)
     return (
         bool(findings.starts(verdict.findings))
-        and not ignores_a_part
+        and not (ignores_a_part or _needs_fallback(model, target))
         and {kernel["speed"] for kernel in verdict.kernels} == {"faster"}
     )
 
