@@ -81,3 +81,11 @@ def test_no_licence_is_claimed_where_the_source_has_none(source, out):
     tiny.write(source, {"README.md": "# A model\n"})
     card = octavo.quantize(source, out, PLAIN, verify=False)["card"]
     assert ModelCard(card).data.license is None and "licence applies" not in card
+
+
+def test_the_card_warns_only_of_programs_that_read_the_format(quantized):
+    notes = [
+        json.loads((quantized("bert", format=name) / "octavo.json").read_text())["notes"]
+        for name in ("compressed-tensors", "ascend")
+    ]
+    assert ["vllm-ascend" in str(one) for one in notes] == [False, True]

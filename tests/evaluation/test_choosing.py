@@ -120,6 +120,9 @@ def test_one_command_finishes_the_card(cli, original, tmp_path, out, monkeypatch
     command = "quantize", original(), "-o", out, "--scheme", "w8a16", "--report"
     assert cli(*command, "--tasks", tmp_path / "absent.yaml", "--limit", 0).exit_code == 2 and not out.exists()
 
+    tiny.write(tmp_path, {"theirs.yaml": "report: true\ntasks: [theirs]"})
+    assert "can run code" in cli(*command[:-1], "--recipe", tmp_path / "theirs.yaml").stderr
+
     result = json.loads(
         cli(*command, "--tasks", tmp_path / "quiz.json", "--tasks", tmp_path / "open.csv", "--json").stdout
     )

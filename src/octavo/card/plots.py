@@ -73,7 +73,9 @@ def comparison(compared: Mapping[str, Any]) -> bytes:
         axes.errorbar(row["bytes"] / 1e6, row["error"], bars, fmt=marker, capsize=3, label=label)
     axes.set_title("Error against size, with 95% intervals. Lower is better on both axes.", loc="left", fontsize=10)
     axes.set(xlabel="Weights, MB", ylabel=compared["measure"])
-    axes.margins(x=0.15)
+    # Sizes often differ by a few bytes, which must not look like a difference.
+    sizes = [row["bytes"] / 1e6 for row in compared["checkpoints"]]
+    axes.set_xlim(0.85 * min(sizes), 1.15 * max(sizes))
     axes.set_ylim(bottom=0)
     axes.ticklabel_format(useOffset=False)
     axes.spines[["top", "right"]].set_visible(False)

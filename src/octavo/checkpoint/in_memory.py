@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import nn
 from transformers import PreTrainedModel
@@ -79,6 +80,8 @@ def _save_model(given: Any, scratch: Path) -> Parts:
         tensors = {_WRAPPER.sub("", key): value for key, value in tensors.items() if not _ADAPTER_TENSOR.search(key)}
     try:
         plain.save_pretrained(scratch / "model", state_dict=tensors, max_shard_size=SHARD_SIZE)
+    except SafetensorError as error:
+        raise OctavoError(f"The model could not be copied to {scratch} ({summary(error)}). Free some space.") from None
     except (ValueError, RuntimeError) as error:
         raise OctavoError(f"transformers cannot save this model ({summary(error)}). Repair that first.") from None
     return Parts(

@@ -120,6 +120,9 @@ def quantize(
         choices = recipe_file.recipe_of(settings)
         if not {"model", "out"} <= settings.keys():
             raise octavo.OctavoError("Give a model and --out, as in: octavo quantize MODEL -o DIR")
+        # A task's definition can run code, so a recipe file alone must not start one.
+        if settings.get("tasks") and settings.get("report") and not (report or tasks):
+            raise octavo.OctavoError(f"{recipe} names tasks, which can run code. If you trust them, add --report.")
         _require_report(settings)
         result = octavo.quantize(
             settings["model"],

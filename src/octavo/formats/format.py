@@ -127,7 +127,7 @@ def loader_faults(format: Format, layout: Layout) -> dict[str, str]:
     if (family := layout.model.family) and family.encoder:
         faults["vllm-ascend"] = "it does not find the types of this architecture's attention layers"
     faults["sglang"] = format.sglang_fault(layout)
-    return {name: fault for name, fault in faults.items() if fault}
+    return {name: fault for name, fault in faults.items() if fault and name in format.loaders}
 
 
 def fitted(format: Format, scheme: Scheme, width: int) -> Scheme | None:
