@@ -80,6 +80,12 @@ def out(tmp_path):
 
 
 @pytest.fixture
+def in_tmp_path(tmp_path, monkeypatch):
+    """`eval` draws its comparison in the working directory."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
 def cli():
     return lambda *arguments: CliRunner().invoke(app, [str(item) for item in arguments], catch_exceptions=False)
 

@@ -63,6 +63,7 @@ def test_the_figures_are_those_of_whole_models(original, checkpoint_copy, text, 
     assert figures["kl_error"] == pytest.approx((drawn[:, 0] / drawn[:, 1]).std(), rel=0.25)
 
 
+@pytest.mark.usefixtures("in_tmp_path")
 def test_several_checkpoints_share_one_pass_of_the_original(checkpoint_copy, text, monkeypatch, cli):
     folders = checkpoint_copy(name="a", smooth=False), checkpoint_copy(name="b", scheme="w8a16")
     alone = [result(folder, text=text)["kl"] for folder in folders]
@@ -96,6 +97,7 @@ def test_overlap_with_the_calibration_data(cli, original, text, tmp_path, out):
     assert (out / "README.md").read_text().count("overlaps the calibration data") == 2
 
 
+@pytest.mark.usefixtures("in_tmp_path")
 def test_a_broken_checkpoint_does_not_cost_the_others_their_figures(cli, checkpoint_copy, quantized, original, out):
     intact = checkpoint_copy()
     tiny.edit_tensors(damage.copy(quantized(), out), lambda tensors: tensors["model.norm.weight"].fill_(torch.nan))

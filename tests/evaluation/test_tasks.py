@@ -74,6 +74,7 @@ def test_the_originals_scores_are_lm_evals_own(cli, original, quantized, folder,
     assert f"| both | acc | 120 | {both['base_score']:.4f} | {both['score']:.4f} |" in (out / "README.md").read_text()
 
 
+@pytest.mark.usefixtures("in_tmp_path")
 def test_one_definition_and_several_checkpoints(cli, quantized, folder, tmp_path):
     copies = [shutil.copytree(quantized(scheme=scheme), tmp_path / scheme) for scheme in ("fp8", "w8a16")]
     ran = cli("eval", *copies, "--samples", 2, "--tasks", folder / "sums.yaml", "--limit", 8)
