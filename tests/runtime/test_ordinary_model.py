@@ -106,6 +106,11 @@ def test_counting_and_resizing(tmp_path, out, tied, include):
     assert model.generate(torch.tensor([[size + 2]]), min_new_tokens=8, **GREEDY).shape == (1, 9)
 
 
+def test_a_model_that_nothing_keeps_can_be_counted(folder, model):
+    count = octavo.load(folder).num_parameters()
+    assert count == model.num_parameters()
+
+
 def test_no_gradient_is_silently_wrong(model, tmp_path):
     embeds = model.get_input_embeddings()(IDS).requires_grad_()
     losses = [model(IDS, labels=IDS).loss, model(inputs_embeds=embeds).logits.sum()]

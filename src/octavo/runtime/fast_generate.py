@@ -22,7 +22,7 @@ from octavo.models.model import Model
 from octavo.runtime import token_choice
 from octavo.runtime.contention import ThreadChooser
 from octavo.runtime.fused.decoder_stack import DecoderStack
-from octavo.runtime.fused.overrides import CACHE_ARGUMENTS, Override, cache_of, has_hooks
+from octavo.runtime.fused.overrides import CACHE_ARGUMENTS, Lasting, Override, cache_of, has_hooks
 from octavo.runtime.kv_cache import CompactCache
 from octavo.runtime.modules import untraced
 from octavo.runtime.screening import SELECTION
@@ -80,15 +80,7 @@ def is_installed(loaded: nn.Module) -> bool:
     return isinstance(vars(loaded).get("generate"), _Generate)
 
 
-class _Lasting(Override):
-    """In `load(...).generate(...)`, the model is gone before the call. `spare` is a copy that shares all its parts."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__(module)
-        self.spare = copy(module)
-
-
-class _Generate(_Lasting):
+class _Generate(Lasting):
     def __init__(self, module: nn.Module, may_screen: bool) -> None:
         super().__init__(module)
         self.may_screen = may_screen
@@ -133,7 +125,7 @@ class _Configure(Override):
         return LogitsProcessorList([*processors, ThreadChooser(torch.get_num_threads())])
 
 
-class _DecoderForward(_Lasting):
+class _DecoderForward(Lasting):
     """The forward of the model without its head."""
 
     @untraced

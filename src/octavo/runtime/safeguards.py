@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from octavo.errors import OctavoError
 from octavo.models.materialize import embed_in_float32
 from octavo.runtime.float_tables import Head
-from octavo.runtime.fused.overrides import Override, own_hook
+from octavo.runtime.fused.overrides import Lasting, own_hook
 from octavo.runtime.modules import GpuLinear, QuantizedLinear, refusing_gradient
 
 
@@ -50,11 +50,11 @@ def _follow_casts(embedding: Any, args: Any, output: Any) -> Any:
     return output.to(embedding.activations.dtype) if isinstance(output, Tensor) else None
 
 
-class _CountParameters(Override):
+class _CountParameters(Lasting):
     """A quantized weight is not an `nn.Parameter`, so transformers would leave it out."""
 
     def __call__(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
-        model = self.module()
+        model: Any = self.module() or self.spare
         embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding) and exclude_embeddings]
         excluded = {id(part) for module in embeddings for part in (*module.modules(), *module.parameters(False))}
         counts = {id(value): value.numel() for value in model.parameters() if value.requires_grad or not only_trainable}
@@ -64,11 +64,11 @@ class _CountParameters(Override):
         return sum(count for part, count in counts.items() if part not in excluded)
 
 
-class _Resize(Override):
+class _Resize(Lasting):
     def __call__(
         self, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, *args: Any, **kwargs: Any
     ) -> Any:
-        model = self.module()
+        model: Any = self.module() or self.spare
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         if new_num_tokens in (None, embedding.num_embeddings) and not pad_to_multiple_of:
             return embedding

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable
+from copy import copy
 from itertools import repeat
 from typing import Any
 
@@ -35,6 +36,14 @@ class Override:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, module=weakref.ref(state["module"]))
+
+
+class Lasting(Override):
+    """In `load(...).generate(...)`, the model is gone before the call. `spare` is a copy that shares all its parts."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.spare = copy(module)
 
 
 class Fused(Override):
