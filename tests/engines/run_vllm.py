@@ -157,7 +157,8 @@ def import_vllm():
     return vllm
 
 
-def main():
+def run_each(run):
+    """Calls `run` for each request in a process of its own, so that one crash does not end the others."""
     vllm = import_vllm()
     for request in json.loads(Path(sys.argv[1]).read_text()):
         process = multiprocessing.get_context("fork").Process(target=run, args=(vllm, request))
@@ -166,4 +167,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    run_each(run)

@@ -6,12 +6,10 @@ computed, so a model can have its published size, and layers that the CPU backen
 """
 
 import json
-import multiprocessing
 import os
-import sys
 from pathlib import Path
 
-from run_vllm import import_vllm
+from run_vllm import run_each
 
 
 class Sized(Exception):
@@ -68,14 +66,6 @@ def run(vllm, request):
         Path(request["answer"]).write_text(json.dumps(answer))
 
 
-def main():
-    os.environ["OCTAVO_VLLM_PLUGIN"] = "0"
-    vllm = import_vllm()
-    for request in json.loads(Path(sys.argv[1]).read_text()):
-        process = multiprocessing.get_context("fork").Process(target=run, args=(vllm, request))
-        process.start()
-        process.join()
-
-
 if __name__ == "__main__":
-    main()
+    os.environ["OCTAVO_VLLM_PLUGIN"] = "0"
+    run_each(run)
